@@ -1,0 +1,1 @@
+"""Speed and memory of shardwise beside PyTorch's engines. Run `python -m benchmarks --help`."""

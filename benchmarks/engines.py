@@ -1,0 +1,74 @@
+"""Each contender, at its best settings: takes a plain model and gives (model, optimizer)."""
+
+from functools import partial
+
+import torch
+import torch.distributed as dist
+from torch.distributed import fsdp
+from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.nn.parallel import DistributedDataParallel
+
+import shardwise
+from benchmarks.model import Block
+
+LEARNING_RATE = 1e-4
+fused_adamw = partial(torch.optim.AdamW, lr=LEARNING_RATE, fused=True)
+our_adamw = partial(shardwise.optim.AdamW, lr=LEARNING_RATE)
+
+
+def _compute_dtype(mesh):
+    return torch.bfloat16 if mesh.device_type == "cuda" else None
+
+
+def _fully_sharded(library, make_optimizer, model, mesh):
+    policy = library.MixedPrecisionPolicy(_compute_dtype(mesh), _compute_dtype(mesh))
+    for module in (*model.blocks, model):
+        library.fully_shard(module, mesh=mesh, mp_policy=policy)
+    return model, make_optimizer(model.parameters())
+
+
+def wrapper_class(model, mesh):
+    dtype = _compute_dtype(mesh)
+    model = fsdp.FullyShardedDataParallel(
+        model,
+        auto_wrap_policy=ModuleWrapPolicy([Block]),
+        mixed_precision=fsdp.MixedPrecision(dtype, dtype) if dtype else None,
+        device_id=next(model.parameters()).device,
+    )
+    return model, fused_adamw(model.parameters())
+
+
+def ddp(model, mesh):
+    if dtype := _compute_dtype(mesh):
+        model.forward = torch.autocast("cuda", dtype)(model.forward)
+    model = DistributedDataParallel(model, gradient_as_bucket_view=True, static_graph=True)
+    return model, fused_adamw(model.parameters())
+
+
+class FloorOptimizer:
+    """Does a rank's share of AdamW's work, on stand-ins, so the model itself never changes."""
+
+    def __init__(self, model):
+        shares = [p.detach().chunk(dist.get_world_size())[0].to(torch.float32, copy=True) for p in model.parameters()]
+        for share in shares:
+            share.grad = torch.randn_like(share)
+        self.step, self.zero_grad = fused_adamw(shares).step, partial(_drop_gradients, list(model.parameters()))
+
+
+def _drop_gradients(parameters):
+    for parameter in parameters:
+        parameter.grad = None
+
+
+def floor(model, mesh):
+    return model.to(_compute_dtype(mesh) or torch.float32), FloorOptimizer(model)
+
+
+ENGINES = {
+    "floor": floor,
+    "shardwise": partial(_fully_sharded, shardwise, our_adamw),
+    "import-only": partial(_fully_sharded, shardwise, fused_adamw),
+    "fsdp2": partial(_fully_sharded, fsdp, fused_adamw),
+    "fsdp-wrapper": wrapper_class,
+    "ddp": ddp,
+}

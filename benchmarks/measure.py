@@ -1,0 +1,114 @@
+"""One engine on one row, in fresh processes."""
+
+import gc
+import statistics
+import threading
+import time
+import warnings
+from dataclasses import dataclass
+from functools import partial
+
+import psutil
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+
+from benchmarks.engines import ENGINES
+from benchmarks.model import Decoder, next_token_loss
+from shardwise.launcher import RankPool
+
+WARM_UP_STEPS, MEMORY_STEPS, LONGEST_SEQUENCE = 4, 3, 2048
+
+
+@dataclass(frozen=True)
+class Measurement:
+    milliseconds: float
+    peak_bytes: float  # per rank
+    losses: list
+
+
+def start_ranks(row):
+    environment = {"OMP_NUM_THREADS": str(row.threads), **row.environment}
+    return RankPool(1 if row.fake else row.ranks, row.device, lambda rank: environment)
+
+
+def measure(row, engine, pool):
+    results = pool.run(partial(_measure_rank, row, engine))
+    return Measurement(
+        max(result.milliseconds for result in results),
+        statistics.mean(result.peak_bytes for result in results),
+        results[0].losses,
+    )
+
+
+def prepare_step(row, engine):
+    """A function that trains on this rank's next batch and returns the loss."""
+    warnings.simplefilter("ignore", FutureWarning)
+    if row.fake and dist.get_backend() != "fake":
+        from torch.testing._internal.distributed.fake_pg import FakeStore
+
+        dist.destroy_process_group()
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=row.ranks)
+    mesh = init_device_mesh(row.device, (row.ranks,))
+    torch.manual_seed(0)
+    with torch.device(row.device):
+        model = Decoder(row.width, row.blocks, row.vocabulary)
+    model, optimizer = ENGINES[engine](model, mesh)
+    generator = torch.Generator(row.device).manual_seed(1 + dist.get_rank())
+    length = min(row.tokens, LONGEST_SEQUENCE)
+
+    def step():
+        shape = (row.tokens // length, length + 1)
+        loss = next_token_loss(model, torch.randint(row.vocabulary, shape, generator=generator, device=row.device))
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.detach()
+
+    return step
+
+
+def peak_bytes(row, step):
+    """On the GPU, the allocator's peak. On the CPU, sampled PSS, which splits shared pages among their users."""
+    if row.device == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        step()
+        return torch.cuda.max_memory_allocated()
+    samples, done = [], threading.Event()
+
+    def sample():
+        while not done.wait(0.005):
+            samples.append(psutil.Process().memory_full_info().pss)
+
+    sampler = threading.Thread(target=sample)
+    sampler.start()
+    for _ in range(MEMORY_STEPS):
+        step()
+    done.set()
+    sampler.join()
+    return max(samples)
+
+
+def _measure_rank(row, engine):
+    gc.collect()  # an earlier engine's model, if this process is reused
+    step = prepare_step(row, engine)
+    synchronize = torch.cuda.synchronize if row.device == "cuda" else dist.barrier
+    losses, seconds = [], []
+    for _ in range(WARM_UP_STEPS + row.steps):
+        synchronize()
+        start = time.perf_counter()
+        losses.append(step())
+        synchronize()
+        seconds.append(time.perf_counter() - start)
+    median = statistics.median(seconds[WARM_UP_STEPS:])
+    return Measurement(median * 1000, peak_bytes(row, step), [loss.item() for loss in losses])
+
+
+def soak_rank(row, steps):
+    """Peak memory after a tenth of the steps, and after all."""
+    step, peaks = prepare_step(row, "shardwise"), []
+    for count in (steps // 10, steps - steps // 10):
+        for _ in range(count):
+            step()
+        peaks.append(peak_bytes(row, step))
+    return peaks

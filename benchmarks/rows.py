@@ -1,0 +1,43 @@
+"""The settings that are measured, and their targets."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Row:
+    title: str
+    width: int
+    blocks: int
+    tokens: int  # per rank and step
+    ranks: int
+    steps: int
+    times_fsdp2: float | None = None  # target: at least this many times as fast as FSDP2
+    over_floor: float | None = None  # target: at most this many times the floor
+    device: str = "cpu"
+    threads: int = 1
+    fake: bool = False  # one real rank in PyTorch's fake process group
+    environment: dict = field(default_factory=dict)
+
+    @property
+    def vocabulary(self):
+        return 8192 if self.device == "cpu" else 32000
+
+    @property
+    def shares_memory(self):
+        return self.device == "cpu" and not self.environment
+
+
+GLOO = {"SHARDWISE_TRANSPORT": "gloo"}
+GPU = {"device": "cuda", "fake": True, "threads": 4}
+
+ROWS = {
+    "cpu": Row("2 CPU ranks, 512x8, 128 tokens", 512, 8, 128, 2, 20, times_fsdp2=2.2),
+    "cpu-small": Row("2 CPU ranks, 128x24, 64 tokens", 128, 24, 64, 2, 40, times_fsdp2=3.5),
+    "cpu-gloo": Row("2 CPU ranks, 512x8, 128 tokens, gloo forced", 512, 8, 128, 2, 20, 1.5, environment=GLOO),
+    "cpu-8": Row("8 CPU ranks of 2 threads, 512x8, 128 tokens", 512, 8, 128, 8, 12, times_fsdp2=3, threads=2),
+    "gpu": Row("GPU, rank 0 of 8, 2048x16, 1,024 tokens", 2048, 16, 1024, 8, 40, times_fsdp2=2, **GPU),
+    "gpu-large": Row("GPU, rank 0 of 8, 2048x16, 8,192 tokens", 2048, 16, 8192, 8, 20, over_floor=1.05, **GPU),
+}
+DEFAULT_ROWS = ["cpu", "cpu-small", "cpu-gloo"]
+IMPORT_ONLY_TARGET = 2.0  # times FSDP2, on the rows that share memory
+MEMORY_TARGET = 1.05  # times FSDP2's peak

@@ -1,0 +1,182 @@
+"""Every private or version-dependent PyTorch name that shardwise uses (torch 2.11 to 2.14)."""
+
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed import ProcessGroup, distributed_c10d
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.distributed.tensor.placement_types import _StridedShard
+
+# Tensors
+
+foreach_copy_ = torch._foreach_copy_
+foreach_add_ = torch._foreach_add_
+foreach_mul = torch._foreach_mul
+foreach_mul_ = torch._foreach_mul_
+foreach_norm = torch._foreach_norm
+chunk_cat = torch._chunk_cat
+
+
+def view_base(tensor: Tensor) -> Tensor | None:
+    return tensor._base
+
+
+def storage_id(tensor: Tensor) -> int:
+    """Equal for tensors that share a storage; 0 for a tensor with none, such as a sparse one."""
+    return torch._C._storage_id(tensor) if torch._C._has_storage(tensor) else 0
+
+
+def version_of(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def is_sole_user_of_storage(tensor: Tensor) -> bool:
+    """Whether `tensor` is contiguous, fills its storage and shares it with no other tensor."""
+    storage = tensor.untyped_storage()
+    # The two users are `tensor` and the Python object just made.
+    return torch._C._storage_Use_Count(storage._cdata) == 2 and _fills(tensor, storage)
+
+
+def move_into(tensor: Tensor, home: Tensor) -> None:
+    """Make `tensor` use the memory of `home`, which is spent. Its aliases follow where PyTorch allows it."""
+    storage, target = tensor.untyped_storage(), home.untyped_storage()
+    if hasattr(storage, "_swap_data_ptr_") and _fills(tensor, storage):
+        storage._swap_data_ptr_(target)
+    else:
+        with torch.no_grad():
+            tensor.set_(home)
+
+
+def _fills(tensor: Tensor, storage: torch.UntypedStorage) -> bool:
+    return tensor.is_contiguous() and storage.nbytes() == tensor.nbytes
+
+
+# Modules
+
+never_compile = torch._disable_dynamo  # unlike torch.compiler.disable, imports the compiler only when first called
+
+
+def parameter_table(module: nn.Module) -> dict[str, Any]:
+    return module._parameters
+
+
+def child_table(module: nn.Module) -> dict[str, nn.Module | None]:
+    return module._modules
+
+
+def buffer_table(module: nn.Module) -> dict[str, Any]:
+    return module._buffers
+
+
+def keeps_running_statistics(module: nn.Module) -> bool:
+    return isinstance(module, nn.modules.batchnorm._NormBase) and module.track_running_stats
+
+
+def pass_as_parameter(tensor: Tensor) -> None:
+    """Make `isinstance(tensor, nn.Parameter)` true."""
+    tensor._is_param = True  # type: ignore[attr-defined]
+
+
+# Autograd
+
+current_backward_id = torch._C._current_graph_task_id  # -1 outside a backward
+next_node_number = torch._C._autograd._get_sequence_nr
+backward_will_run = torch._C._will_engine_execute_node  # type: ignore[attr-defined]
+backward_accumulates_everywhere = torch.autograd._is_checkpoint_valid  # false in `grad()` and `backward(inputs=)`
+
+
+def node_number(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def current_node_number() -> int:
+    node = torch._C._current_autograd_node()
+    return -1 if node is None else node._sequence_nr()
+
+
+def run_as_soon_as_ready(node: Any) -> None:
+    """Autograd picks the ready node with the highest number."""
+    node._set_sequence_nr(2**62)
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def post_accumulate_hooks(tensor: Tensor) -> dict[int, Any] | None:
+    return tensor._post_accumulate_grad_hooks
+
+
+# DTensor
+
+Spec = DTensorSpec
+StridedShard = _StridedShard
+
+
+def make_spec(mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int], dtype: torch.dtype) -> Spec:
+    stride = torch.empty(tuple(shape), device="meta").stride()
+    return DTensorSpec(mesh, tuple(placements), tensor_meta=TensorMeta(torch.Size(shape), stride, dtype))
+
+
+def wrap(local: Tensor, spec: Spec) -> DTensor:
+    """A DTensor around `local`, ten times quicker than `DTensor.from_local`."""
+    return DTensor(local, spec, requires_grad=False)
+
+
+def spec_of(tensor: DTensor) -> Spec:
+    return tensor._spec
+
+
+def local_of(tensor: Tensor) -> Tensor:
+    """This rank's part, outside autograd. A plain tensor is its own part."""
+    return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def dtensor_handlers() -> dict[Any, Any]:
+    """The table that DTensor consults before its own rules for an operator."""
+    return DTensor._op_dispatcher._custom_op_handlers
+
+
+def join_meshes(meshes: Sequence[DeviceMesh]) -> DeviceMesh:
+    return meshes[0] if len(meshes) == 1 else DeviceMesh._concatenate(list(meshes))
+
+
+def flatten_mesh(mesh: DeviceMesh) -> DeviceMesh:
+    return mesh if mesh.ndim == 1 else mesh._flatten()
+
+
+# Process groups
+
+default_store = distributed_c10d._get_default_store
+
+
+def backend_name(group: ProcessGroup, device: torch.device) -> str:
+    """Such as "gloo", also when the group has a backend per device ("cpu:gloo,cuda:nccl")."""
+    backends = dict(entry.split(":") for entry in dist.get_backend_config(group).split(","))
+    return backends.get(device.type, "none")
+
+
+def group_timeout(group: ProcessGroup, device: torch.device) -> timedelta:
+    if backend_name(group, device) in ("gloo", "nccl"):
+        return group._get_backend(device).options._timeout
+    return dist.constants.default_pg_timeout
+
+
+def all_gather_many(group: Any, outputs: list[Tensor], inputs: list[Tensor]) -> dist.Work:
+    start = getattr(group, "all_gather_single_coalesced", None) or group.allgather_into_tensor_coalesced
+    return start(outputs, inputs, distributed_c10d.AllgatherOptions())
+
+
+def reduce_scatter_many(group: Any, outputs: list[Tensor], inputs: list[Tensor]) -> dist.Work:
+    start = getattr(group, "reduce_scatter_single_coalesced", None) or group.reduce_scatter_tensor_coalesced
+    return start(outputs, inputs, distributed_c10d.ReduceScatterOptions())

@@ -1,0 +1,1 @@
+"""The one engine behind `fully_shard` and `replicate`. docs/architecture.md follows a parameter through it."""

@@ -1,0 +1,65 @@
+"""`auto_shard`: choosing the units of a model."""
+
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+from torch import nn
+
+from shardwise.engine.sharding import fully_shard
+from shardwise.engine.unit import unit_of
+from shardwise.mesh import default_mesh
+
+Module = TypeVar("Module", bound=nn.Module)
+
+_CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+SMALLEST_UNIT_NUMEL = 1 << 12  # below this, a unit costs more time than it saves memory
+LARGEST_BLOCK_SHARE = 0.25
+
+
+def auto_shard(model: Module, **options: Any) -> Module:
+    """Apply `fully_shard`, with `options`, to the model's repeated blocks and then to the model itself.
+
+    A Hugging Face model names its blocks' classes. In any other model, blocks are the entries of its
+    `ModuleList`s, `ModuleDict`s and `Sequential`s. Modules that are already sharded are left as they are.
+    """
+    if options.get("mesh") is None:
+        options["mesh"] = default_mesh()
+    for block in choose_blocks(model):
+        fully_shard(block, **options)
+    return fully_shard(model, **options)
+
+
+def choose_blocks(model: nn.Module) -> list[nn.Module]:
+    """The modules that should be units of their own. None contains another."""
+    declared = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
+    blocks = list(_declared_blocks(model, declared)) or _contained_blocks(model, _size(model) * LARGEST_BLOCK_SHARE)
+    return [block for block in dict.fromkeys(blocks) if _size(block)]
+
+
+def _declared_blocks(module: nn.Module, class_names: set[str]) -> Iterator[nn.Module]:
+    for child in _unsharded_children(module):
+        # Some models also name parts that their parents reach into, such as embeddings; repeated blocks are safe.
+        if type(child).__name__ in class_names and isinstance(module, _CONTAINERS):
+            yield child
+        else:
+            yield from _declared_blocks(child, class_names)
+
+
+def _contained_blocks(module: nn.Module, largest: float) -> list[nn.Module]:
+    blocks = []
+    for child in _unsharded_children(module):
+        is_entry = isinstance(module, _CONTAINERS) and type(child).forward is not nn.Module.forward
+        # A large entry, such as a stage of a ResNet, is split further if it is itself mostly made of blocks.
+        inner = [] if is_entry and _size(child) <= largest else _contained_blocks(child, largest)
+        if is_entry and sum(map(_size, inner)) < 0.9 * _size(child):
+            inner = [child] if _size(child) >= SMALLEST_UNIT_NUMEL else []
+        blocks += inner
+    return blocks
+
+
+def _unsharded_children(module: nn.Module) -> Iterator[nn.Module]:
+    return (child for child in module.children() if unit_of(child) is None)
+
+
+def _size(module: nn.Module) -> int:
+    return sum(parameter.numel() for parameter in module.parameters())

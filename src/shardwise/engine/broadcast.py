@@ -1,0 +1,28 @@
+"""Making replicas equal to the first one."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from shardwise import _torch
+from shardwise.mesh import DataMesh
+
+PACK_BELOW_NUMEL = 1 << 16
+
+
+def broadcast(tensors: Sequence[Tensor], mesh: DataMesh) -> None:
+    """Overwrite `tensors` with those of the mesh's first rank."""
+    batches = defaultdict(list)
+    for index, tensor in enumerate(tensors):
+        if not tensor.is_meta:
+            # Through `.data`, so that a graph which saved a buffer can still run its backward.
+            batches[tensor.dtype if tensor.numel() < PACK_BELOW_NUMEL else index].append(_torch.local_of(tensor).data)
+    for batch in batches.values():
+        flat = torch.cat([tensor.reshape(-1) for tensor in batch])
+        for group in mesh.replica_groups:
+            dist.broadcast(flat.view(torch.uint8), group=group, group_src=0)
+        parts = flat.split([tensor.numel() for tensor in batch])
+        _torch.foreach_copy_(batch, [part.view_as(tensor) for part, tensor in zip(parts, batch, strict=True)])

@@ -1,0 +1,84 @@
+"""What happens around each call of a sharded module."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise import _torch
+from shardwise.containers import find_tensors, map_tensors
+from shardwise.engine.schedule import Schedule, Use, schedule_for
+from shardwise.engine.tree import tree_for_forward
+from shardwise.engine.unit import Unit
+
+
+def call_gathered(unit: Unit, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
+    """Call `function` with the unit's parameters gathered, and arrange for its backward."""
+    schedule, use, is_root_call = _enter(unit)
+    try:
+        if (is_root_call and unit.device.type != "cpu") or unit.precision.param_dtype:
+            args, kwargs = _prepare_inputs(unit, is_root_call, args, kwargs)
+        output = function(*args, **kwargs)
+    except BaseException:
+        _abandon(schedule, use, is_root_call)
+        raise
+    return _leave(schedule, use, is_root_call, output)
+
+
+@_torch.never_compile
+def _enter(unit: Unit) -> tuple[Schedule, Use, bool]:
+    schedule = schedule_for(tree_for_forward(unit))
+    return schedule, *schedule.enter_forward(unit)
+
+
+@_torch.never_compile
+def _abandon(schedule: Schedule, use: Use, is_root_call: bool) -> None:
+    schedule.abandon_forward(use, is_root_call)
+
+
+@_torch.never_compile
+def _prepare_inputs(unit: Unit, is_root_call: bool, args: tuple, kwargs: dict[str, Any]) -> Any:
+    dtype = unit.precision.param_dtype if unit.precision.cast_forward_inputs else None
+    moves = is_root_call and unit.device.type != "cpu"
+
+    def prepare(tensor: Tensor) -> Tensor:
+        return _cast(tensor.to(unit.device) if moves else tensor, dtype)
+
+    return map_tensors(prepare, args), map_tensors(prepare, kwargs) if kwargs else kwargs
+
+
+@_torch.never_compile
+def _leave(schedule: Schedule, use: Use, is_root_call: bool, output: Any) -> Any:
+    try:
+        unit, tensors = use.unit, find_tensors(output)
+        if (dtype := unit.precision.output_dtype) or any(_is_part_of_weights(tensor, unit) for tensor in tensors):
+            output = map_tensors(lambda t: _cast(t.clone() if _is_part_of_weights(t, unit) else t, dtype), output)
+            tensors = find_tensors(output)
+        nodes = _entry_nodes(tensors, use.first_node) if torch.is_grad_enabled() else []
+    except BaseException:
+        schedule.abandon_forward(use, is_root_call)
+        raise
+    schedule.leave_forward(use, nodes, is_root_call)
+    return output
+
+
+def _cast(tensor: Tensor, dtype: torch.dtype | None) -> Tensor:
+    return tensor.to(dtype) if dtype and tensor.dtype != dtype and tensor.is_floating_point() else tensor
+
+
+def _is_part_of_weights(tensor: Tensor, unit: Unit) -> bool:
+    """Such as a slice of a position table, which would dangle once the weights are freed."""
+    storage = _torch.storage_id(_torch.local_of(tensor))
+    return any(storage in bucket.storage_ids for needed in unit.needs for bucket in needed.buckets)
+
+
+def _entry_nodes(outputs: list[Tensor], first_node: int) -> list[Any]:
+    """The nodes made by this forward at which its backward can begin."""
+    nodes = {}
+    for output in outputs:
+        # Changing a view in place takes its own node out of the graph, but not its base's.
+        for tensor in (output, _torch.view_base(output)):
+            if tensor is not None and (node := tensor.grad_fn) and _torch.node_number(node) >= first_node:
+                nodes[node] = None
+    return list(nodes)

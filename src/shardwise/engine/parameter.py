@@ -1,0 +1,145 @@
+"""One parameter at rest: its shard, and the places where the model refers to it."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+
+from shardwise import _torch
+from shardwise.engine.initializers import draw_as_one_device
+from shardwise.errors import ShardwiseError
+from shardwise.layout import Layout
+from shardwise.mesh import DataMesh
+
+if TYPE_CHECKING:
+    from shardwise.engine.unit import Unit
+
+Site = tuple[nn.Module, str]
+
+
+class ManagedParameter:
+    """Cuts `original` along `dim`, which may already be a DTensor over other ranks, as under tensor parallelism."""
+
+    def __init__(self, unit: "Unit", name: str, original: nn.Parameter, mesh: DataMesh, dim: int) -> None:
+        self.unit, self.name = unit, name
+        self.sites: list[Site] = []
+        self._tables: list[tuple[dict[str, Any], str]] = []
+        whole = _torch.local_of(original).detach()
+        self.mesh = mesh if whole.ndim else mesh.without_sharding()
+        self.layout = Layout(tuple(whole.shape), self.mesh.shard_count, dim)
+        self._outer = (original.device_mesh, original.placements) if isinstance(original, DTensor) else None
+
+        rest_mesh, placements = self._place(original, dim)
+        self.spec = _torch.make_spec(rest_mesh, placements, original.shape, original.dtype)
+        part = self.layout.shard_of(whole, self.mesh.shard_rank)
+        shard = torch.empty(part.shape, dtype=part.dtype, device="meta" if part.is_meta else unit.rest_device)
+        self.sharded = self._parameter(self._at_rest(shard.copy_(part)), original.requires_grad)
+        self.sharded.__dict__.update(original.__dict__ if not self._outer else {})
+        draw_as_one_device(self)
+
+    def add_site(self, module: nn.Module, attribute: str) -> None:
+        self.sites.append((module, attribute))
+        self._tables.append((_torch.parameter_table(module), attribute))
+        self.register(self.sharded)
+
+    def register(self, tensor: Tensor) -> None:
+        for table, attribute in self._tables:
+            table[attribute] = tensor
+
+    def shadow(self, tensor: Tensor | None) -> None:
+        """Let `module.weight` give `tensor`, while `parameters()` and `state_dict()` still give the shard."""
+        for module, attribute in self.sites:
+            if tensor is None:
+                module.__dict__.pop(attribute, None)
+            else:
+                module.__dict__[attribute] = tensor
+
+    def is_registered(self) -> bool:
+        for table, attribute in self._tables:  # noqa: SIM110 (runs for each parameter in each step)
+            if table.get(attribute) is not self.sharded:
+                return False
+        return True
+
+    def adopt(self) -> None:
+        """Follow whatever replaced the parameter or its memory, such as `to_empty` or loading with `assign=True`."""
+        registered = (table.get(attribute) for table, attribute in self._tables)
+        current = next((found for found in registered if found is not self.sharded), self.sharded)
+        if not isinstance(current, DTensor) or not self._is_cut_like(current):
+            raise ShardwiseError(
+                f"Rank {dist.get_rank()}: '{self.name}' was replaced after sharding by {_describe(current)}, but it "
+                f"must stay {_describe(self.sharded)}. Change the model before sharding it, or use distribute_tensor."
+            )
+        if current.dtype != self.spec.tensor_meta.dtype:  # type: ignore[union-attr]
+            self.spec = _torch.make_spec(self.spec.mesh, self.spec.placements, current.shape, current.dtype)
+        local = _torch.local_of(current)
+        if (placed := self._at_rest(local)) is not local:
+            torch.utils.swap_tensors(current, self._parameter(placed, current.requires_grad))
+        self.sharded = current
+        self.register(current)
+
+    def as_module_sees_it(self, full: Tensor) -> Tensor:
+        """The gathered tensor, in the form that the parameter had before sharding."""
+        if self._outer is None:
+            return full
+        return _torch.wrap(full, _torch.make_spec(*self._outer, self.sharded.shape, full.dtype))
+
+    def plain_gradient(self, gradient: Tensor) -> Tensor:
+        """This rank's term of the gradient of the gathered tensor."""
+        if isinstance(gradient, DTensor):
+            assert self._outer is not None
+            mesh, placements = self._outer
+            names = mesh.mesh_dim_names or [None] * mesh.ndim
+            both = zip(names, gradient.placements, placements, strict=True)
+            wanted = [found if name in self.mesh.names_in_whole else own for name, found, own in both]
+            gradient = gradient.redistribute(placements=wanted).to_local()
+            gradient = getattr(gradient, "wait", lambda: gradient)()
+        return (gradient.to_dense() if gradient.is_sparse else gradient).detach()
+
+    def _place(self, original: Tensor, dim: int) -> tuple[Any, Sequence[Placement]]:
+        data = self.mesh
+        if not isinstance(original, DTensor):
+            if data.whole is not None:
+                raise ValueError("with dp_mesh_dims it must be a DTensor on the whole mesh; use distribute_module")
+            return data.mesh, data.placements(Shard(dim))
+        mesh, placements = original.device_mesh, list(original.placements)
+        if mesh.device_type != data.mesh.device_type:
+            raise ValueError(
+                "tensor parallelism and sharding need a mesh of the same type, "
+                f"but got {mesh.device_type} for DTensor and {data.mesh.device_type} for FSDP"
+            )
+        if mesh.mesh_dim_names is None or data.mesh.mesh_dim_names is None:
+            raise ValueError("it is a DTensor, so its mesh and the one to shard over must be slices of one named mesh")
+        others = dict(zip(mesh.mesh_dim_names, placements, strict=True))
+        if any(others.pop(name, None) != Replicate() for name in data.names_in_whole):
+            raise ValueError(f"it must be placed Replicate() on the mesh dimensions {data.names_in_whole}")
+        pieces = _torch.spec_of(original).num_shards_map[dim] if original.ndim else 1
+        along = _torch.StridedShard(dim, split_factor=pieces) if pieces > 1 else Shard(dim)
+        meshes = [data.mesh, mesh[tuple(others)] if data.whole else mesh] if others else [data.mesh]
+        return _torch.join_meshes(meshes), [*data.placements(along), *others.values()]
+
+    def _is_cut_like(self, other: DTensor) -> bool:
+        return (
+            other.shape == self.spec.shape
+            and other.placements == self.spec.placements
+            and _torch.local_of(other).shape == self.layout.shard_shape(self.mesh.shard_rank)
+            and torch.equal(other.device_mesh.mesh, self.spec.mesh.mesh)
+        )
+
+    def _at_rest(self, local: Tensor) -> Tensor:
+        if self.unit.offloads and not local.is_meta:
+            local = local.cpu()
+            if self.unit.pins and local.numel():
+                local = local.pin_memory()
+        return local.contiguous()
+
+    def _parameter(self, local: Tensor, requires_grad: bool) -> Any:
+        return nn.Parameter(_torch.wrap(local.detach(), self.spec), requires_grad)
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, DTensor):
+        return f"a DTensor of shape {tuple(value.shape)} placed {value.placements} on {value.device_mesh}"
+    return f"a plain tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)

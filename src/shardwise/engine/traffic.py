@@ -1,0 +1,186 @@
+"""Gathers and reduces in flight: asks the other ranks for them, and carries out what was agreed."""
+
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+from shardwise.channel import Channel
+from shardwise.engine.agreement import Agreement, Gather, Op, Ready, Sync
+from shardwise.engine.bucket import Bucket
+from shardwise.engine.gradients import Reduction, bits
+from shardwise.engine.unit import Exposure, Unit
+
+
+class Traffic:
+    def __init__(self, channel: Channel, device: torch.device) -> None:
+        self.agreement = Agreement(channel, self)
+        self.buckets: weakref.WeakValueDictionary[int, Bucket] = weakref.WeakValueDictionary()
+        # Acting on a round one unit after posting it hides the network's latency, and CPU ranks' uneven pace.
+        self._lags = len(channel.ranks) > 1 and (channel.crosses_hosts or device.type == "cpu")
+        self.lookahead = 1 + self._lags
+        self._spare: dict[Unit, None] = {}  # gathered ahead or for another rank; oldest first
+        self._most_spare = self.lookahead + 1
+        self._lingering: list[Unit] = []
+        self._reductions: list[tuple[Bucket, Reduction]] = []
+        self._optimizer_steps: int | None = None
+
+    def hold(self, units: Sequence[Unit]) -> None:
+        """Keep `units` from being freed until `release`."""
+        for unit in units:
+            unit.users, unit.pinned = unit.users + 1, False
+            self._spare.pop(unit, None)
+        self._free_lingering()
+
+    def release(self, unit: Unit, *, keep: bool = False, linger: bool = False, keep_nearby: bool = False) -> None:
+        """`keep` lasts until the root call ends; `linger`, until the next `hold`."""
+        unit.users -= 1
+        if linger and not keep:
+            self._lingering.append(unit)
+        elif not keep:
+            self._free_unless_wanted(unit, keep_nearby)
+
+    def fetch(
+        self, units: Sequence[Unit], upcoming: Sequence[Unit], finished: Sequence[Bucket], in_backward: bool
+    ) -> None:
+        """Start gathering `units` now and `upcoming` soon, and offer the gradients of `finished`."""
+        agreement = self.agreement
+        through, asks = agreement.posted, []
+        self._most_spare = max(self._most_spare, len(upcoming) + 1)
+        for unit in (*units, *upcoming):
+            for bucket in unit.buckets:
+                if bucket.fresh or bucket.asked_in_round:
+                    continue
+                if bucket.weights.needs_peers:
+                    asks.append(Gather(bucket.number, in_backward and bucket.has_nearby_copy))
+                    bucket.asked_in_round = agreement.posted + len(asks)
+                elif unit in units:
+                    self._start_gather(bucket, False)
+        agreement.propose(asks, [self._offer(bucket) for bucket in finished])
+        needed = [bucket.asked_in_round for unit in units for bucket in unit.buckets]
+        agreement.settle(max([through, *needed]) if self._lags else agreement.posted)
+
+    def expose(self, units: Sequence[Unit]) -> None:
+        """Wait for fetched units and let their modules see them."""
+        for unit in units:
+            for bucket in unit.buckets:
+                bucket.weights.wait()
+            unit.expose(Exposure.GATHERED)
+
+    def expire(self, unit: Unit) -> None:
+        """Distrust what an earlier call gathered, unless the user asked to keep it and the shards are unchanged."""
+        for bucket in unit.buckets:
+            bucket.has_nearby_copy = False
+            if bucket.fresh and (bucket.stamp is None or bucket.stamp != self._stamp(bucket)):
+                bucket.fresh = False
+
+    def reduce_now(self, bucket: Bucket, gradients: dict[int, Tensor]) -> dict[int, Tensor]:
+        used = self.agreement.vote(Op.RETURN_GRADIENTS, bucket.number, bits(gradients))
+        self._drain()
+        if not used:
+            return {}
+        reduction = bucket.gradients.reduce(used, Sync.EVERYWHERE, only=gradients)
+        while (shards := _advance(reduction)) is None:
+            pass
+        return shards
+
+    def end(self) -> None:
+        self.agreement.end()
+        self._drain()
+        self._free_extras()
+
+    def fail(self) -> None:
+        """Tell the other ranks, and finish the collectives already agreed on, as they will."""
+        try:
+            self.agreement.fail()
+        finally:
+            reductions, self._reductions = self._reductions, []
+            for bucket in self.buckets.values():
+                bucket.asked_in_round = 0
+            if not self.agreement.lost:
+                while reductions:
+                    reductions = [entry for entry in reductions if _advance(entry[1]) is None]
+                self._free_extras()
+
+    # What the agreement calls, in the same order on every rank.
+
+    def gather(self, bucket: int, from_nearby: bool) -> None:
+        agreed = self.buckets[bucket]
+        unit = agreed.unit
+        if not unit.users and not agreed.fresh:
+            self._spare.pop(unit, None)
+            while len(self._spare) >= self._most_spare:
+                self._free_spare(next(iter(self._spare)))
+            self._spare[unit] = None
+        self._start_gather(agreed, from_nearby)
+
+    def reduce(self, bucket: int, sync: Sync, used: int) -> None:
+        agreed = self.buckets[bucket]
+        # Earlier reductions move on a stage first, so each overlaps with a unit's backward and then frees its memory.
+        self._reductions = [entry for entry in self._reductions if not self._step(*entry)]
+        reduction = agreed.gradients.reduce(used, sync)
+        if not self._step(agreed, reduction):
+            self._reductions.append((agreed, reduction))
+
+    def name_of(self, bucket: int) -> str:
+        return self.buckets[bucket].unit.name if bucket in self.buckets else "a model that this rank has deleted"
+
+    def _offer(self, bucket: Bucket) -> Ready:
+        sync = bucket.unit.options.sync
+        if sync is Sync.NOWHERE:
+            bucket.gradients.take_ownership()
+        return Ready(bucket.number, sync, bucket.gradients.used)
+
+    def _start_gather(self, bucket: Bucket, from_nearby: bool) -> None:
+        unit = bucket.unit
+        bucket.stamp = self._stamp(bucket) if unit.pinned or not unit.options.reshard_after_backward else None
+        bucket.start_gather(from_nearby)
+
+    def _stamp(self, bucket: Bucket) -> object:
+        if self._optimizer_steps is None:  # fused and foreach optimizers leave DTensors' versions unchanged
+            self._optimizer_steps = 0
+            register_optimizer_step_post_hook(self._count_optimizer_step)
+        return self._optimizer_steps, bucket.versions()
+
+    def _count_optimizer_step(self, *_: Any) -> None:
+        self._optimizer_steps = (self._optimizer_steps or 0) + 1
+
+    def _step(self, bucket: Bucket, reduction: Reduction) -> bool:
+        if (shards := _advance(reduction)) is None:
+            return False
+        with torch.no_grad():
+            bucket.gradients.deliver(shards)
+        return True
+
+    def _drain(self) -> None:
+        while self._reductions:
+            self._reductions = [entry for entry in self._reductions if not self._step(*entry)]
+
+    def _free_extras(self) -> None:
+        self._free_lingering()
+        for unit in list(self._spare):
+            self._free_spare(unit)
+
+    def _free_lingering(self) -> None:
+        while self._lingering:
+            self._free_unless_wanted(self._lingering.pop())
+
+    def _free_spare(self, unit: Unit) -> None:
+        del self._spare[unit]
+        self._free_unless_wanted(unit)
+
+    def _free_unless_wanted(self, unit: Unit, keep_nearby: bool = False) -> None:
+        if not unit.held and not unit.pinned:
+            unit.free(keep_nearby)
+
+
+def _advance(reduction: Reduction) -> dict[int, Tensor] | None:
+    """Run one stage; gives the result after the last."""
+    try:
+        next(reduction)
+    except StopIteration as end:
+        return end.value or {}
+    return None

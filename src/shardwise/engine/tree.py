@@ -1,0 +1,135 @@
+"""A tree: the units under one outermost module, which are checked and bound together."""
+
+import hashlib
+import json
+from collections.abc import Sequence
+from itertools import zip_longest
+from typing import TYPE_CHECKING
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from shardwise import _torch
+from shardwise.channel import Channel
+from shardwise.engine.bucket import compute_dtype
+from shardwise.engine.claiming import managed_parameters_of
+from shardwise.engine.parameter import Site
+from shardwise.engine.unit import Exposure, Unit, unit_of
+from shardwise.errors import ShardwiseError, name_ranks
+
+if TYPE_CHECKING:
+    from shardwise.engine.schedule import Schedule
+
+
+class Tree:
+    def __init__(self, units: Sequence[Unit]) -> None:
+        self.units, self.root = list(units), units[0]
+        self.number = 0  # the same on all ranks; 0 until bound
+        self.is_bound = False
+        self.schedule: Schedule | None = None
+        meshes = dict.fromkeys(holder.mesh for unit in units for holder in (unit, *unit.parameters))
+        self.mesh = max(meshes, key=lambda mesh: mesh.mesh.size())  # its ranks agree on the schedule
+        self.ranks = self.mesh.ranks
+        if strays := [mesh.mesh for mesh in meshes if not mesh.ranks <= self.ranks]:
+            raise ShardwiseError(
+                f"{self.root.name} is sharded over both {self.mesh.mesh} and {strays[0]}. "
+                "Shard the outermost module over a mesh that holds the ranks of all the others."
+            )
+        for unit in units:
+            unit.tree = self
+
+    def needs_binding(self) -> bool:
+        """Whether any parameter or its memory has been replaced. Raises if the model cannot run."""
+        for unit in self.units:
+            if unit.exposure is Exposure.GATHERED and not unit.users:
+                unit.expose(Exposure.SHARDS)
+        if self.is_bound and all(unit.users or all(b.is_current() for b in unit.buckets) for unit in self.units):
+            return False
+        self.is_bound = False
+        for unit in self.units:
+            for parameter in unit.parameters:
+                parameter.adopt()
+            _check_devices(unit)
+        return True
+
+    def check_alike(self, channel: Channel) -> None:
+        """Raise on all ranks unless all built the same model."""
+        lines = [
+            f"'{p.name}' in {unit.name}, of shape {tuple(p.sharded.shape)}, stored as {p.sharded.dtype}, "
+            f"computed as {compute_dtype(p)} and placed {p.spec.placements}"
+            for unit in self.units
+            for p in unit.parameters
+        ]
+        digests = channel.share(hashlib.sha256(json.dumps(lines).encode()).hexdigest())
+        if len(set(digests)) == 1:
+            return
+        other = next(index for index, digest in enumerate(digests) if digest != digests[0])
+        models = channel.share(lines if channel.index in (0, other) else None)
+        pairs = zip_longest(models[0], models[other], fillvalue="no more parameters")
+        first, second = next(pair for pair in pairs if pair[0] != pair[1])
+        unlike = [rank for rank, digest in zip(channel.ranks, digests, strict=True) if digest == digests[other]]
+        raise ShardwiseError(
+            f"Ranks built different models. Where rank {channel.ranks[0]} has {first}, {name_ranks(unlike)} "
+            f"found {second}. Build and shard the model in the same way on every rank."
+        )
+
+
+def tree_for_forward(unit: Unit) -> Tree:
+    """The unit's tree. The first unit to run becomes the root of all those under it."""
+    if unit.is_root is not None:
+        assert unit.tree is not None
+        return unit.tree
+    names: dict[nn.Module, str] = {}
+    for top in unit.modules:
+        for name, module in top.named_modules():
+            names.setdefault(module, name)
+    members: dict[Unit, list[str]] = {}
+    for module, name in names.items():
+        if member := unit_of(module):
+            members.setdefault(member, []).append(name)
+            if member.is_root is not None:
+                raise ShardwiseError(
+                    f"The sharded state has already been lazily initialized for {name}, by a forward of its own. "
+                    "Run forward through the root module first."
+                )
+    _name_parameters(names, {site for member in members for site in member.ignored_sites})
+    tree = Tree(list(members))
+    for member, own_names in members.items():
+        member.is_root, member.module_fqn = member is unit, ", ".join(own_names)
+        member.name = member.name if member is unit else f"'{member.module_fqn}'"
+    return tree
+
+
+def tree_of(unit: Unit) -> Tree:
+    """The unit's tree, or one for it alone that lasts until its root first runs."""
+    return unit.tree or Tree([unit])
+
+
+def _name_parameters(names: dict[nn.Module, str], ignored: set[Site]) -> None:
+    for module, prefix in reversed(names.items()):  # so that a tied parameter ends with its first name
+        managed = managed_parameters_of(module)
+        for attribute, parameter in reversed(_torch.parameter_table(module).items()):
+            name = f"{prefix}.{attribute}" if prefix else attribute
+            if attribute in managed:
+                managed[attribute].name = name
+            elif parameter is not None and parameter.requires_grad and (module, attribute) not in ignored:
+                raise ShardwiseError(
+                    f"Rank {dist.get_rank()}: '{name}' was added after sharding, so its gradient would never be "
+                    "averaged. Add adapters and resize layers before sharding, or shard the new module too."
+                )
+
+
+def _check_devices(unit: Unit) -> None:
+    devices = {parameter.name: _torch.local_of(parameter.sharded).device for parameter in unit.parameters}
+    if names := [name for name, device in devices.items() if device == torch.device("meta")]:
+        raise ShardwiseError(
+            f"Rank {dist.get_rank()}: these parameters are still on meta device: {names}. "
+            "Call model.to_empty(device=...), then load or initialize the weights."
+        )
+    for name, device in devices.items():
+        if device != unit.rest_device:
+            raise ShardwiseError(
+                f"Rank {dist.get_rank()}: '{name}' is on {device}, but its mesh computes on {unit.device}. "
+                "Move the model back, or shard it with CPUOffloadPolicy."
+            )

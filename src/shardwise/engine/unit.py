@@ -1,0 +1,131 @@
+"""A unit: the parameters of one `fully_shard` or `replicate` call, and its options."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.engine.agreement import Sync
+from shardwise.engine.parameter import ManagedParameter, Site
+from shardwise.mesh import DataMesh, device_of
+from shardwise.policies import MixedPrecisionPolicy
+
+if TYPE_CHECKING:
+    from shardwise.engine.bucket import Bucket
+    from shardwise.engine.tree import Tree
+
+UNIT_ATTRIBUTE = "_shardwise_unit"
+
+
+class Exposure(Enum):
+    """What the modules give for the unit's parameters."""
+
+    SHARDS = auto()
+    GATHERED = auto()
+    GATHERED_ATTRIBUTES = auto()  # `module.weight` is gathered, but `parameters()` gives shards
+
+
+@dataclass
+class Options:
+    """What users may change between steps."""
+
+    reshard_after_forward: bool | int | None = None  # None: true except for the root
+    reshard_after_backward: bool = True
+    unshard_in_backward: bool = True
+    reduces: bool = True
+    all_reduces: bool = True
+    divide_factor: float | None = None
+    static_graph: bool = False
+    bucket_bytes: int | None = None  # reduce in pieces of this size, without waiting for the rest of the unit
+    broadcasts_buffers: bool = False
+    forward_prefetch: list["Unit"] = field(default_factory=list)
+    backward_prefetch: list["Unit"] = field(default_factory=list)
+    all_gather: Any = None
+    reduce_scatter: Any = None
+    all_reduce_hook: Callable[[Tensor], None] | None = None
+
+    @property
+    def sync(self) -> Sync:
+        if not self.reduces:
+            return Sync.NOWHERE
+        return Sync.EVERYWHERE if self.all_reduces else Sync.SHARDS_ONLY
+
+
+class Unit:
+    def __init__(
+        self,
+        modules: Sequence[nn.Module],
+        mesh: DataMesh,
+        options: Options,
+        precision: MixedPrecisionPolicy,
+        offloads: bool = False,
+        pins: bool = False,
+    ) -> None:
+        self.modules, self.mesh, self.options, self.precision = list(modules), mesh, options, precision
+        self.device = device_of(mesh.mesh)
+        self.offloads, self.pins = offloads, pins and self.device.type != "cpu"
+        self.rest_device = torch.device("cpu") if offloads else self.device
+        self.managed_modules: list[nn.Module] = []
+        self.parameters: list[ManagedParameter] = []
+        self.ignored_sites: list[Site] = []
+        self.needs = [self]  # and the units that own the parameters which it shares with them
+        self.view: Any = None
+        self._start_afresh()
+
+    def _start_afresh(self) -> None:
+        self.name = type(self.modules[0]).__name__
+        self.is_root: bool | None = None
+        self.module_fqn: str | None = None
+        self.tree: Tree | None = None
+        self.buckets: list[Bucket] = []
+        self.exposure = Exposure.SHARDS
+        self.users = 0  # running forwards and backwards that read the gathered weights
+        self.pinned = False  # gathered by `unshard`
+        self.held = False  # a graph may read the gathered weights with no hook to gather them first
+        self.recomputes_due = 0
+        self.next_in_forward: Unit | None = None
+        self.next_in_backward: Unit | None = None
+
+    @property
+    def keeps_after_forward(self) -> bool:
+        choice = self.options.reshard_after_forward
+        return bool(self.is_root) if choice is None else choice is False
+
+    @property
+    def nearby_size(self) -> int | None:
+        choice = self.options.reshard_after_forward
+        return None if isinstance(choice, bool) else choice
+
+    def expose(self, exposure: Exposure) -> None:
+        before, self.exposure = self.exposure, exposure
+        if exposure is before:
+            return
+        for bucket in self.buckets:
+            for parameter, gathered in zip(bucket.parameters, bucket.gathered, strict=True):
+                if Exposure.GATHERED in (before, exposure):
+                    parameter.register(gathered if exposure is Exposure.GATHERED else parameter.sharded)
+                if Exposure.GATHERED_ATTRIBUTES in (before, exposure):
+                    parameter.shadow(gathered if exposure is Exposure.GATHERED_ATTRIBUTES else None)
+
+    def free(self, keep_nearby: bool = False) -> None:
+        """Go back to shards alone, unless a forward or backward is reading the weights."""
+        if not self.users:
+            self.pinned = self.held = False
+            self.expose(Exposure.SHARDS)
+            for bucket in self.buckets:
+                bucket.free(keep_nearby)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy has its own shards and binds at its own first forward."""
+        return {**self.__dict__, "tree": None, "buckets": [], "next_in_forward": None, "next_in_backward": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.__dict__.update(state)
+        self._start_afresh()
+
+
+def unit_of(module: nn.Module) -> Unit | None:
+    return module.__dict__.get(UNIT_ATTRIBUTE)

@@ -1,0 +1,76 @@
+"""How one tensor is cut among ranks."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+
+from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The cut that `torch.chunk` makes, with every rank's *slot* padded to the size of the first.
+
+    Five rows on four ranks, with padding drawn as a dot:
+
+        rank   0     1     2     3
+        rows  0 1 | 2 3 | 4 . | . .
+    """
+
+    shape: tuple[int, ...]
+    ranks: int
+    dim: int = 0
+
+    def __post_init__(self) -> None:
+        if not self.shape and self.ranks > 1:
+            raise ValueError("a tensor with no dimensions cannot be split")
+        if not 0 <= self.dim < max(len(self.shape), 1):
+            raise ValueError(f"shape {self.shape} has no dimension {self.dim}")
+        if self.dim and self.shape[self.dim] % self.ranks:
+            raise ValueError(
+                f"dimension {self.dim} of shape {self.shape} does not divide among {self.ranks} ranks; "
+                "only dimension 0 can be split unevenly"
+            )
+
+    @cached_property
+    def numel(self) -> int:
+        return math.prod(self.shape)
+
+    @cached_property
+    def slot_shape(self) -> tuple[int, ...]:
+        return self._with_rows(-(-self.shape[self.dim] // self.ranks)) if self.shape else ()
+
+    @cached_property
+    def slot_numel(self) -> int:
+        return math.prod(self.slot_shape)
+
+    @cached_property
+    def padded_numel(self) -> int:
+        return self.slot_numel * self.ranks
+
+    def rows(self, rank: int) -> range:
+        """The indices along `dim` that `rank` owns; may be empty."""
+        per_rank = self.slot_shape[self.dim]
+        return range(self.shape[self.dim])[rank * per_rank : (rank + 1) * per_rank]
+
+    def shard_shape(self, rank: int) -> tuple[int, ...]:
+        return self._with_rows(len(self.rows(rank))) if self.shape else ()
+
+    def shard_of(self, full: Tensor, rank: int) -> Tensor:
+        """A view of the part of `full` that `rank` owns."""
+        if self.ranks == 1:
+            return full
+        rows = self.rows(rank)
+        return full.narrow(self.dim, rows.start, len(rows))
+
+    def shard_in(self, slot: Tensor, rank: int) -> Tensor:
+        """A view of `rank`'s shard in its flat slot, without the padding."""
+        shape = self.shard_shape(rank)
+        return slot[: math.prod(shape)].view(shape)
+
+    def by_rank(self, full: Tensor) -> Tensor:
+        """A view of an evenly split tensor with shape `(ranks, *slot_shape)`."""
+        return full.unflatten(self.dim, (self.ranks, self.slot_shape[self.dim])).movedim(self.dim, 0)
+
+    def _with_rows(self, rows: int) -> tuple[int, ...]:
+        return (*self.shape[: self.dim], rows, *self.shape[self.dim + 1 :])

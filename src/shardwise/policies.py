@@ -1,0 +1,44 @@
+"""The option objects that `fully_shard` takes. PyTorch's classes of the same names are accepted too."""
+
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class MixedPrecisionPolicy:
+    """The types that a unit computes and reduces in. Shards and optimizer state keep their own type."""
+
+    param_dtype: torch.dtype | None = None
+    """The type of gathered parameters, and so of forward and backward. None keeps each parameter's own."""
+    reduce_dtype: torch.dtype | None = None
+    """The type in which gradients are summed over ranks and unsynchronized steps. None follows `param_dtype`."""
+    output_dtype: torch.dtype | None = None
+    """If set, floating-point outputs are cast to it."""
+    cast_forward_inputs: bool = True
+    """Whether floating-point inputs are cast to `param_dtype`."""
+
+
+@dataclass(frozen=True)
+class OffloadPolicy:
+    """Keep shards on the device that computes."""
+
+
+@dataclass(frozen=True)
+class CPUOffloadPolicy(OffloadPolicy):
+    """Keep shards, their gradients and so the optimizer on the CPU."""
+
+    pin_memory: bool = True
+    """Page-lock the shards for faster copies. Skipped when there is no accelerator."""
+
+
+@dataclass(frozen=True)
+class DataParallelMeshDims:
+    """Which dimensions of a larger mesh shard and which replicate. Several names are flattened into one."""
+
+    shard: str | tuple[str, ...] | None = None
+    replicate: str | tuple[str, ...] | None = None
+
+    def __post_init__(self) -> None:
+        if not self.shard and not self.replicate:
+            raise ValueError("DataParallelMeshDims needs a name for `shard`, `replicate` or both.")

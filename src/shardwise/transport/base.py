@@ -1,0 +1,56 @@
+"""What every transport offers."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from shardwise.layout import Layout
+from shardwise.transport.packing import Packing
+
+Pending = Callable[[], list[Tensor]]  # call it once to wait for the result
+
+
+@dataclass(frozen=True)
+class WeightsSpec:
+    """How a list of shards is put together for computing."""
+
+    layouts: Sequence[Layout]
+    dtype: torch.dtype
+    device: torch.device
+    nearby: int | None = None  # the size of the groups that keep a copy between forward and backward
+
+
+class Weights(Protocol):
+    """The full form of a list of shards."""
+
+    full: list[Tensor]
+    """Readable from `wait` until `free`. Autograd saves views of these, so their storage is never replaced."""
+    needs_peers: bool
+    """Whether all ranks must call `start` together."""
+
+    def start(self, from_nearby: bool = False) -> None:
+        """Begin to fill `full` from the shards, or from what `free(keep_nearby=True)` kept on all ranks."""
+
+    def wait(self) -> None: ...
+
+    def free(self, keep_nearby: bool = False) -> None: ...
+
+
+class Transport(Protocol):
+    """Moves weights and gradients within one group of ranks, which all make the same calls in the same order."""
+
+    name: str
+    rank: int
+    size: int
+
+    def bind(self, shards: Sequence[Tensor], spec: WeightsSpec) -> Weights:
+        """Prepare to gather `shards`. Their memory may move, so bind again after replacing any."""
+
+    def reduce(self, gradients: Sequence[Tensor], packing: Packing, scale: float) -> Pending:
+        """This rank's shards of the gradients' sums over ranks, times `scale`, in `packing.dtype`."""
+
+    def all_reduce(self, tensors: Sequence[Tensor], packing: Packing, scale: float) -> Pending:
+        """The tensors' sums over ranks, times `scale`. `packing` describes them uncut."""

@@ -1,0 +1,27 @@
+"""The transport for a group of one."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from shardwise import _torch
+from shardwise.transport.base import Pending, Weights, WeightsSpec
+from shardwise.transport.mapped import MappedWeights
+from shardwise.transport.packing import Packing, owned
+
+
+class LocalTransport:
+    """The shard is the weight and the gradient is its own sum."""
+
+    name, rank, size = "local", 0, 1
+
+    def bind(self, shards: Sequence[Tensor], spec: WeightsSpec) -> Weights:
+        return MappedWeights([shard.view(-1) for shard in shards], spec)
+
+    def reduce(self, gradients: Sequence[Tensor], packing: Packing, scale: float) -> Pending:
+        results = [owned(gradient, packing.dtype) for gradient in gradients]
+        if scale != 1:
+            _torch.foreach_mul_(results, scale)
+        return lambda: results
+
+    all_reduce = reduce

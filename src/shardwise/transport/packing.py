@@ -1,0 +1,54 @@
+"""Several tensors in one buffer."""
+
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from shardwise import _torch
+from shardwise.layout import Layout
+
+
+class Packing:
+    """A buffer with a row per rank; each row holds that rank's slot of every tensor, side by side.
+
+                tensor 0   tensor 1
+        rank 0 | slot 0   | slot 0 |
+        rank 1 | slot 1   | slot 1 |
+    """
+
+    def __init__(self, layouts: Sequence[Layout], rank: int, dtype: torch.dtype) -> None:
+        self.layouts, self.rank, self.dtype = list(layouts), rank, dtype
+        self.sizes = [layout.slot_numel for layout in layouts]
+        self.offsets = [0, *itertools.accumulate(self.sizes)]
+        self.width = self.offsets[-1]
+        shapes = [layout.shard_shape(rank) for layout in layouts]
+        strides = [torch.empty(shape, device="meta").stride() for shape in shapes]
+        self._shard_views = list(zip(shapes, strides, self.offsets, strict=False))
+        self._cut_by_rows = all(layout.shape and not layout.dim for layout in layouts)
+
+    def pack(self, tensors: Sequence[Tensor], out: Tensor, first: int = 0) -> None:
+        """Copy whole tensors, which are this packing's from `first` on, into the buffer `out`."""
+        if not self._cut_by_rows:
+            tensors = [_as_rows(*pair) for pair in zip(tensors, self.layouts[first:], strict=False)]
+        if len({tensor.dtype for tensor in tensors}) > 1:
+            tensors = [tensor.to(self.dtype) for tensor in tensors]
+        if filled := [tensor for tensor in tensors if tensor.numel()]:
+            _torch.chunk_cat(filled, 0, len(out), out=out)
+
+    def shards_in(self, row: Tensor) -> list[Tensor]:
+        """Views of this rank's shards in its row."""
+        start = row.storage_offset()
+        return [row.as_strided(shape, stride, start + offset) for shape, stride, offset in self._shard_views]
+
+
+def _as_rows(tensor: Tensor, layout: Layout) -> Tensor:
+    return layout.by_rank(tensor) if layout.dim else torch.atleast_1d(tensor)
+
+
+def owned(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    """`tensor`, contiguous and safe to change in place. Autograd may hand one gradient to several tensors."""
+    if tensor.dtype == dtype and _torch.is_sole_user_of_storage(tensor):
+        return tensor
+    return tensor.to(dtype, copy=True, memory_format=torch.contiguous_format)
