@@ -11,6 +11,10 @@ class RankError(ShardwiseError):
     """Another rank died, failed or stayed away."""
 
 
+class InputError(ShardwiseError):
+    """A job cannot start from what the user gave it. The message is one line."""
+
+
 def name_ranks(ranks: Iterable[int]) -> str:
     """Such as "rank 2" or "ranks 0, 1, 3"."""
     listed = sorted(ranks)

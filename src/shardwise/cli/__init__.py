@@ -1,0 +1,78 @@
+"""The `shardwise` command. Imports torch only once a job has passed the quick checks."""
+
+import argparse
+import math
+import sys
+from collections.abc import Callable, Sequence
+from importlib import metadata, util
+from pathlib import Path
+from typing import Any, NoReturn
+
+from shardwise.errors import InputError, ShardwiseError
+from shardwise.finetune.request import DEFAULT_BATCH_SIZE, DEFAULT_SEQUENCE_LENGTH, Request
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise InputError(f"{message} (see {self.prog} --help)")
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        options = vars(_parser().parse_args(arguments))
+        return options.pop("run")(options)
+    except ShardwiseError as error:
+        print("shardwise: error:", *str(error).split(), file=sys.stderr)
+        return 2 if isinstance(error, InputError) else 1
+    except KeyboardInterrupt:
+        print("\nshardwise: interrupted", file=sys.stderr)
+        return 130
+
+
+def _finetune(options: dict[str, Any]) -> int:
+    request = Request(**options)
+    request.check_paths()
+    if util.find_spec("transformers") is None:
+        raise InputError("finetune needs transformers. Install shardwise with its [finetune] extra.")
+    from shardwise.finetune.run import finetune
+
+    finetune(request)
+    return 0
+
+
+def _number(kind: type, least: float, most: float = math.inf) -> Callable[[str], Any]:
+    def parse(text: str) -> Any:
+        if not least <= (value := kind(text)) < most:
+            limit = f" and below {most}" if most < math.inf else ""
+            raise argparse.ArgumentTypeError(f"must be at least {least}{limit}, not {text}")
+        return value
+
+    parse.__name__ = kind.__name__  # argparse quotes it
+    return parse
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="shardwise", description="Train PyTorch models too large for one device.")
+    parser.add_argument("--version", action="version", version=f"shardwise {metadata.version('shardwise')}")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    summary = "fine-tune a Hugging Face causal language model on text"
+    finetune = commands.add_parser("finetune", help=summary, description=f"F{summary[1:]}.")
+    finetune.set_defaults(run=_finetune)
+    add, count = finetune.add_argument, _number(int, 1)
+    add("--out", required=True, type=Path, metavar="DIR", help="where to write metrics.jsonl and model/")
+    add("--model", metavar="NAME_OR_DIR", help="default: a small new model, with no download")
+    add("--data", type=Path, metavar="FILE", help="UTF-8 text; default: Python's own help topics")
+    add("--ranks", type=count, metavar="N", help="default: one per GPU, or else 2 on the CPU")
+    add("--steps", type=count, metavar="N", help="default: one pass over the text")
+    add(
+        "--batch-size",
+        type=count,
+        metavar="N",
+        help=f"sequences per step over all ranks; default: {DEFAULT_BATCH_SIZE}",
+    )
+    add("--sequence-length", type=_number(int, 2), metavar="N", help=f"in tokens; default: {DEFAULT_SEQUENCE_LENGTH}")
+    add("--learning-rate", type=_number(float, 0), metavar="X", help="default: 5e-5, or 2e-3 for the new model")
+    add("--precision", choices=["fp32", "bf16"], help="to compute in; default: bf16 on GPUs that have it, else fp32")
+    add("--device", choices=["cpu", "cuda"], help="default: cuda if there is a GPU")
+    add("--seed", type=_number(int, 0, 2**32), default=0, metavar="N", help="for the text's order and a new model")
+    return parser

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from shardwise import _torch
-from shardwise.engine.initializers import draw_as_one_device
+from shardwise.engine.dtensor_rules import apply_rules_to
 from shardwise.errors import ShardwiseError
 from shardwise.layout import Layout
 from shardwise.mesh import DataMesh
@@ -38,7 +38,7 @@ class ManagedParameter:
         shard = torch.empty(part.shape, dtype=part.dtype, device="meta" if part.is_meta else unit.rest_device)
         self.sharded = self._parameter(self._at_rest(shard.copy_(part)), original.requires_grad)
         self.sharded.__dict__.update(original.__dict__ if not self._outer else {})
-        draw_as_one_device(self)
+        apply_rules_to(self)
 
     def add_site(self, module: nn.Module, attribute: str) -> None:
         self.sites.append((module, attribute))

@@ -6,6 +6,7 @@ begins at a node of its outputs, and is over once backward reaches a node older 
 
 import contextlib
 import itertools
+import threading
 import weakref
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
@@ -17,8 +18,8 @@ from torch import Tensor
 from shardwise import _torch
 from shardwise.channel import open_channel
 from shardwise.engine.agreement import Op
-from shardwise.engine.bucket import Bucket, group_parameters
 from shardwise.engine.broadcast import broadcast
+from shardwise.engine.bucket import Bucket, group_parameters
 from shardwise.engine.claiming import buffers_of
 from shardwise.engine.link import Gradients
 from shardwise.engine.traffic import Traffic
@@ -76,6 +77,7 @@ class Schedule:
     def __init__(self, traffic: Traffic) -> None:
         self._traffic, self._agreement = traffic, traffic.agreement
         self._call: _RootCall | None = None
+        self._aborting = threading.Lock()
         self._tree_numbers, self._bucket_numbers = itertools.count(1), itertools.count(1)
 
     # Forward
@@ -117,7 +119,8 @@ class Schedule:
         hides_outputs = not output_nodes and not may_recompute and _torch.next_node_number() != use.first_node
         for needed in unit.needs:
             keep = needed.keeps_after_forward and not recomputes
-            needed.held |= torch.is_grad_enabled() and not recomputes and (keep or hides_outputs)
+            if (keep or hides_outputs) and not needed.held and not recomputes and torch.is_grad_enabled():
+                needed.held_from = use.first_node
             linger = recomputes or (len(needed.modules) > 1 and not needed.nearby_size)
             keep_nearby = call.records_graph and needed.nearby_size is not None
             self._traffic.release(needed, keep=keep, linger=linger, keep_nearby=keep_nearby)
@@ -207,7 +210,7 @@ class Schedule:
                 call.trees.setdefault(needed.tree)
         if not call.backwards or call.backwards[-1].id != current:
             callback = self._leave_backward  # a new bound method, which only the engine will keep alive
-            call.backwards.append(_Backward(current, weakref.ref(callback)))
+            call.backwards.append(_Backward(current, weakref.ref(callback, self._on_backward_dropped)))
             _torch.after_backward(callback)
         return call.backwards[-1]
 
@@ -229,8 +232,10 @@ class Schedule:
             open_uses.remove(use)
             use.unit.recomputes_due -= len(call.backwards) > 1
             for unit in use.unit.needs:
-                # With create_graph, this backward has itself saved the weights for another.
-                unit.held = torch.is_grad_enabled()
+                if torch.is_grad_enabled():  # with create_graph, this backward has saved the weights for another
+                    unit.held_from = -1
+                elif unit.held_from is not None and use.first_node <= unit.held_from:
+                    unit.held_from = None
                 self._traffic.release(unit, keep=not unit.options.reshard_after_backward)
                 call.maybe_finished.update(dict.fromkeys(unit.buckets))
 
@@ -294,10 +299,16 @@ class Schedule:
             raise
 
     def _forget_failed_backward(self, in_backward: bool) -> None:
-        """Autograd tells nobody when a backward raises, so the next call finds out."""
-        backwards = self._call.backwards if self._call else ()
-        if backwards and (not in_backward or backwards[0].callback() is None):
-            self.abort()
+        """A GPU's autograd thread may drop a failed backward a moment after the caller has seen the error."""
+        with self._aborting:
+            if self._call and self._call.backwards and not in_backward:
+                self.abort()
+
+    def _on_backward_dropped(self, callback: weakref.ref) -> None:
+        """The only sign that a backward raised is that autograd drops its final callback without calling it."""
+        with self._aborting:
+            if self._call and any(backward.callback is callback for backward in self._call.backwards):
+                self.abort()
 
     def _begin_forward(self, unit: Unit) -> _RootCall:
         self._call = call = _RootCall(is_backward=False, records_graph=torch.is_grad_enabled())
@@ -376,7 +387,7 @@ class Schedule:
         for tree in call.trees:
             for unit in tree.units:
                 if call.is_backward:
-                    unit.held, unit.recomputes_due = unit.held and call.records_graph, 0
+                    unit.held_from, unit.recomputes_due = unit.held_from if call.records_graph else None, 0
                 if unit.pinned:
                     continue
                 if unit.held and not call.is_backward and unit.exposure is not Exposure.SHARDS:

@@ -84,10 +84,14 @@ class Unit:
         self.exposure = Exposure.SHARDS
         self.users = 0  # running forwards and backwards that read the gathered weights
         self.pinned = False  # gathered by `unshard`
-        self.held = False  # a graph may read the gathered weights with no hook to gather them first
+        self.held_from: int | None = None  # nodes from this number on may read the weights with no hook to warn us
         self.recomputes_due = 0
         self.next_in_forward: Unit | None = None
         self.next_in_backward: Unit | None = None
+
+    @property
+    def held(self) -> bool:
+        return self.held_from is not None
 
     @property
     def keeps_after_forward(self) -> bool:
@@ -113,7 +117,7 @@ class Unit:
     def free(self, keep_nearby: bool = False) -> None:
         """Go back to shards alone, unless a forward or backward is reading the weights."""
         if not self.users:
-            self.pinned = self.held = False
+            self.pinned, self.held_from = False, None
             self.expose(Exposure.SHARDS)
             for bucket in self.buckets:
                 bucket.free(keep_nearby)

@@ -1,0 +1,1 @@
+"""Fine-tuning a Hugging Face causal language model on text."""

@@ -65,9 +65,7 @@ class CollectiveTransport:
         return self._nearby_wires[size]
 
 
-def _scale_early_if_needed(
-    tensors: Sequence[Tensor], packing: Packing, scale: float
-) -> tuple[Sequence[Tensor], float]:
+def _scale_early_if_needed(tensors: Sequence[Tensor], packing: Packing, scale: float) -> tuple[Sequence[Tensor], float]:
     """A float16 sum can overflow where the mean would not."""
     if packing.dtype == torch.float16 and scale < 1:
         return _torch.foreach_mul(list(tensors), scale), 1.0

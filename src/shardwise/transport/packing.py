@@ -13,9 +13,9 @@ from shardwise.layout import Layout
 class Packing:
     """A buffer with a row per rank; each row holds that rank's slot of every tensor, side by side.
 
-                tensor 0   tensor 1
-        rank 0 | slot 0   | slot 0 |
-        rank 1 | slot 1   | slot 1 |
+            tensor 0   tensor 1
+    rank 0 | slot 0   | slot 0 |
+    rank 1 | slot 1   | slot 1 |
     """
 
     def __init__(self, layouts: Sequence[Layout], rank: int, dtype: torch.dtype) -> None:

@@ -1,34 +1,44 @@
-"""Makes `nn.init` and `reset_parameters` give a sharded parameter the values that one device would get.
+"""Operators for which DTensor's own rules are missing, or give a parameter other values than one device would.
 
-Left alone, DTensor fills every CPU rank's shard with the same numbers, and `weight[row].zero_()` changes a copy.
-The handlers here act only on tensors laid out like one of our live parameters, which takes in the scratch tensors
-of `trunc_normal_`; anything else gets DTensor's own rules.
+Left alone, DTensor fills every CPU rank's shard with the same random numbers, `weight[row].zero_()` changes a copy,
+and some fused optimizers raise. The first two are changed only for tensors laid out like one of our live parameters,
+which takes in the scratch tensors of `trunc_normal_`.
 """
 
 import math
-from collections.abc import Callable
+import sys
 from typing import Any
 from weakref import WeakSet
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 from shardwise import _torch
-from shardwise.mesh import job_table
+from shardwise.containers import find_tensors, map_tensors
+from shardwise.mesh import device_of, job_table
 
 aten = torch.ops.aten
 RANDOM_FILLS = (aten.normal_.default, aten.uniform_.default, aten.bernoulli_.float, aten.exponential_.default)
+ELEMENTWISE = (
+    aten.fill_.Tensor,
+    aten._fused_sgd_.default,
+    aten._fused_sgd_.tensor_lr,
+    aten._fused_adagrad_.default,
+    aten._fused_adagrad_.tensor_lr,
+)
 
-Handler = Callable[[Any, tuple, dict], Any]
 
-
-def draw_as_one_device(parameter: Any) -> None:
+def apply_rules_to(parameter: Any) -> None:
     """Cover tensors laid out like `parameter.spec`, for as long as `parameter` lives."""
     job_table().setdefault("layouts", {}).setdefault(_layout_key(parameter.spec), WeakSet()).add(parameter)
     handlers = _torch.dtensor_handlers()
     for operator in RANDOM_FILLS:
         handlers.setdefault(operator, _fill)
+    for operator in ELEMENTWISE:
+        handlers.setdefault(operator, _on_local_parts)
+    handlers.setdefault(aten.any.default, _any)
     handlers.setdefault(aten.select.int, _select)
 
 
@@ -40,7 +50,7 @@ def _is_ours(tensor: Any) -> bool:
     return (
         isinstance(tensor, DTensor)
         and type(_torch.local_of(tensor)) is Tensor  # not a tracer's stand-in
-        and torch.distributed.is_initialized()
+        and dist.is_initialized()
         and bool(job_table().get("layouts", {}).get(_layout_key(_torch.spec_of(tensor))))
     )
 
@@ -58,13 +68,24 @@ def _fill(operator: Any, args: tuple, kwargs: dict) -> Any:
     return tensor
 
 
+def _any(operator: Any, args: tuple, kwargs: dict) -> Any:
+    """`trunc_normal_` draws again while any value is out of range, so all ranks must see the same answer."""
+    (mask,) = args
+    if sys._getframe(1).f_globals["__name__"] != "torch.nn.init" or not _is_ours(mask):
+        return _by_default_rules(operator, args, kwargs)
+    found = _torch.local_of(mask).any().to(device_of(mask.device_mesh), torch.int32)
+    for group in mask.device_mesh.get_all_groups():
+        dist.all_reduce(found, group=group)
+    return found.bool()
+
+
 def _select(operator: Any, args: tuple, kwargs: dict) -> Any:
     """Outside autograd, a row is a true view on the rank that owns it and minus infinity on the others.
 
     Placed as a pending maximum, it reads as the right values, and `zero_`, `fill_` and `copy_` reach the parameter.
     """
     tensor, dim, index = args
-    if torch.is_grad_enabled() and tensor.requires_grad or not _is_ours(tensor) or not tensor.is_floating_point():
+    if (torch.is_grad_enabled() and tensor.requires_grad) or not _is_ours(tensor) or not tensor.is_floating_point():
         return _by_default_rules(operator, args, kwargs)
     mesh, local, (*replicas, cut) = tensor.device_mesh, _torch.local_of(tensor), tensor.placements
     simple = cut == Shard(dim % max(tensor.ndim, 1)) and all(placement == Replicate() for placement in replicas)
@@ -75,6 +96,14 @@ def _select(operator: Any, args: tuple, kwargs: dict) -> Any:
     mine = owner == mesh.get_local_rank(mesh.ndim - 1)
     row = local.select(dim, place) if mine else local.new_full(shape, -math.inf)
     return _torch.wrap(row, _torch.make_spec(mesh, [*replicas, Partial("max")], shape, tensor.dtype))
+
+
+def _on_local_parts(operator: Any, args: tuple, kwargs: dict) -> Any:
+    tensors = [tensor for tensor in find_tensors(args) if isinstance(tensor, DTensor)]
+    if any(placement.is_partial("sum") for tensor in tensors for placement in tensor.placements):
+        return _by_default_rules(operator, args, kwargs)
+    result = operator(*map_tensors(_torch.local_of, args), **map_tensors(_torch.local_of, kwargs))
+    return None if result is None else args[0]
 
 
 def _by_default_rules(operator: Any, args: tuple, kwargs: dict) -> Any:

@@ -1,0 +1,63 @@
+"""Compares a sharded model with a plain one that runs every rank's batch."""
+
+import torch
+import torch.distributed as dist
+from models import net_loss
+from ranks import DEVICE
+from torch.distributed.tensor import DTensor
+from torch.testing import assert_close
+
+from shardwise.engine.unit import unit_of
+
+
+def whole(tensor):
+    if isinstance(tensor, DTensor):
+        tensor = tensor.detach().to(DEVICE).full_tensor()
+    return None if tensor is None else tensor.detach()
+
+
+def matched(model, plain):
+    assert [name for name, _ in model.named_parameters()] == [name for name, _ in plain.named_parameters()]
+    return zip(model.parameters(), plain.parameters(), strict=True)
+
+
+def assert_same_weights(model, plain):
+    for got, want in matched(model, plain):
+        assert_close(whole(got), want.detach())
+
+
+def assert_same_gradients(model, plain):
+    for got, want in matched(model, plain):
+        assert_close(whole(got.grad), want.grad)
+
+
+def sgd(model):
+    """Unlike Adam, it shows a gradient of the wrong scale."""
+    return torch.optim.SGD(model.parameters(), lr=0.1)
+
+
+def backward_both(model, plain, step=0, loss=net_loss, replica=None):
+    """`replica` is this rank's data-parallel index and their number; by default each rank is one."""
+    rank, count = replica or (dist.get_rank(), dist.get_world_size())
+    got = loss(model, step, rank)
+    got.backward()
+    wanted = [loss(plain, step, other) for other in range(count)]
+    for want in wanted:
+        (want / count).backward()
+    assert_close(got, wanted[rank])
+
+
+def train_both(model, plain, loss=net_loss, steps=3, make_optimizer=sgd, replica=None):
+    optimizers = make_optimizer(model), make_optimizer(plain)
+    for step in range(steps):
+        backward_both(model, plain, step, loss, replica)
+        assert_same_gradients(model, plain)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_same_weights(model, plain)
+
+
+def is_gathered(module):
+    """Whether the module's full weights take up memory. Only meaningful where gathering copies."""
+    return any(full.untyped_storage().nbytes() for bucket in unit_of(module).buckets for full in bucket.weights.full)

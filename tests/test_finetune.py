@@ -1,0 +1,155 @@
+"""`shardwise finetune`."""
+
+import itertools
+import json
+import math
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from ranks import DEVICE
+from torch.testing import assert_close
+from transformers import AutoModelForCausalLM, AutoTokenizer, BertConfig, GPT2Config
+
+from shardwise.cli import main
+from shardwise.finetune.data import TOKEN_TYPE, Batches, read_text
+from shardwise.finetune.job import prepare
+from shardwise.finetune.models import new_model
+from shardwise.finetune.request import Request
+
+TEXT = (Path(__file__).parent.parent / "LICENSE").read_text()
+
+
+def run_command(*arguments, launcher=()):
+    command = [sys.executable, *launcher, "-m", "shardwise", "finetune", *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def read_metrics(out):
+    return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+
+
+def train_plainly(request, scratch, device):
+    """One process and PyTorch alone, on the same batches."""
+    job = prepare(request, scratch)
+    model = AutoModelForCausalLM.from_pretrained(request.model).to(device)
+    optimizer, losses = torch.optim.AdamW(model.parameters(), job.learning_rate, weight_decay=0), []
+    for batch in itertools.islice(job.batches, job.steps):
+        tokens = torch.from_numpy(batch).to(device)
+        loss = model(tokens, labels=tokens).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.item())
+    return model, losses
+
+
+@pytest.fixture(scope="module")
+def tiny_gpt2(tmp_path_factory):
+    folder, tokenizer = tmp_path_factory.mktemp("gpt2"), new_model([TEXT]).tokenizer
+    torch.manual_seed(0)
+    config = GPT2Config(vocab_size=len(tokenizer), n_embd=32, n_layer=2, n_head=2, n_positions=64, eos_token_id=0)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture
+def text_file(tmp_path):
+    (path := tmp_path / "text.txt").write_text(TEXT)
+    return path
+
+
+def test_the_default_job_learns_and_leaves_a_model(tmp_path):
+    done = run_command("--out", tmp_path / "run")
+    rows = read_metrics(tmp_path / "run")
+    assert [row["step"] for row in rows] == list(range(1, len(rows) + 1))
+    assert rows[-1]["loss"] < rows[0]["loss"] - 1.5
+    assert "tokens/s" in done.stderr and "loss" in done.stderr
+    assert sorted(path.name for path in (tmp_path / "run").iterdir()) == ["metrics.jsonl", "model"]
+
+    model, tokenizer = (auto.from_pretrained(tmp_path / "run/model") for auto in (AutoModelForCausalLM, AutoTokenizer))
+    assert model.config.architectures == ["LlamaForCausalLM"]
+    tokens = tokenizer("".join(read_text(None))[:400], return_tensors="pt").input_ids
+    assert model(tokens, labels=tokens).loss < rows[0]["loss"] - 1.5
+
+
+TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+
+
+@pytest.mark.parametrize("how", ["launched", "torchrun"])
+def test_losses_and_weights_match_a_plain_run(tmp_path, tiny_gpt2, text_file, how):
+    device, ranks = (DEVICE, 2 if DEVICE == "cpu" else 1) if how == "launched" else ("cpu", 2)
+    flags = ["--steps", 6, "--batch-size", 5, "--ranks", ranks, "--device", device, "--precision", "fp32"]
+    launcher = [*TORCHRUN, "--local-addr=127.0.0.1"] if how == "torchrun" else ()
+    run_command("--model", tiny_gpt2, "--data", text_file, "--out", tmp_path, *flags, launcher=launcher)
+    request = Request(out=tmp_path, model=tiny_gpt2, data=text_file, steps=6, batch_size=5)
+    plain, losses = train_plainly(request, tmp_path, device)
+    assert_close(torch.tensor([row["loss"] for row in read_metrics(tmp_path)]), torch.tensor(losses))
+    assert_close(AutoModelForCausalLM.from_pretrained(tmp_path / "model").state_dict(), plain.cpu().state_dict())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        (["--data", "absent.txt"], "does not exist"),
+        (["--data", "empty.txt"], "is empty"),
+        (["--data", "blank.txt"], "is empty"),
+        (["--data", "latin.txt"], "not UTF-8"),
+        (["--data", "wide.txt"], "not UTF-8"),
+        (["--data", "one.txt"], "too short"),
+        (["--data", "rows.JSONL"], "plain text"),
+        (["--data", "."], "not a file"),
+        (["--model", "./absent"], "Cannot open the model"),
+        (["--model", "bert"], "not a causal language model"),
+        (["--model", "bare"], "needs a tokenizer and safetensors weights"),
+        (["--ranks", "99", "--device", "cuda"], "need 99 GPUs"),
+        (["--ranks", "3", "--batch-size", "2", "--device", "cpu"], "Raise --batch-size"),
+        (["--sequence-length", "99999"], "at most"),
+        (["--steps", "0"], "at least 1"),
+        (["--learning-rate", "nan"], "at least 0"),
+        (["--out", "earlier"], "would be overwritten"),
+        (["--out", "empty.txt/run"], "not a folder"),
+    ],
+)
+def test_bad_input_gets_one_line_before_any_rank_starts(tmp_path, monkeypatch, capfd, arguments, complaint):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("shardwise.finetune.run.launch", lambda *_, **__: pytest.fail("ranks were started"))
+    files = {"empty.txt": b"", "blank.txt": b" \r\n", "latin.txt": b"caf\xe9 au lait", "one.txt": b"a"}
+    for name, content in {**files, "wide.txt": "text".encode("utf-16-le"), "rows.JSONL": b"{}"}.items():
+        Path(name).write_bytes(content)
+    Path("earlier/model").mkdir(parents=True)
+    BertConfig().save_pretrained("bert")
+    GPT2Config().save_pretrained("bare")
+    assert main(["finetune", "--out", "run", *arguments]) == 2
+    (line,) = capfd.readouterr().err.splitlines()
+    assert line.startswith("shardwise: error:") and complaint in line
+    assert not Path("run").exists()
+
+
+def test_a_file_from_windows_reads_like_a_clean_one(tmp_path):
+    (path := tmp_path / "windows.txt").write_text(TEXT * 20, encoding="utf-8-sig", newline="\r\n")
+    pieces = list(read_text(path))
+    assert "".join(pieces) == TEXT * 20 and len(pieces) > 1 and all(piece.endswith("\n") for piece in pieces)
+
+
+@given(count=st.integers(2, 200), length=st.integers(2, 30), size=st.integers(1, 9))
+def test_one_pass_predicts_every_token(tmp_path_factory, count, length, size):
+    np.arange(count, dtype=TOKEN_TYPE).tofile(path := tmp_path_factory.mktemp("tokens") / "tokens")
+    batches = Batches(path, count, min(length, count), size, seed=0)
+    windows = np.concatenate(list(itertools.islice(batches, batches.steps_per_pass)))
+    assert set(windows[:, 1:].flat) == set(range(1, count)) and (np.diff(windows) == 1).all()
+    assert batches.steps_per_pass <= math.ceil(count / (batches.length - 1) / size)
+
+
+def test_help_does_not_import_torch():
+    code = "import sys, shardwise.cli as c; c._parser().format_help(); assert 'torch' not in sys.modules"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,0 +1,138 @@
+"""One contract for all transports, and for all channels."""
+
+import os
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from models import random, sharded_pair
+from parity import train_both
+from ranks import DEVICE, ONE_MODE, cpu_only, needs_gpu, on_ranks, run_on_ranks
+from torch.testing import assert_close
+
+from shardwise import ShardwiseError
+from shardwise.channel import MAX_OUTSTANDING, MESSAGE_BYTES, open_channel
+from shardwise.engine.unit import unit_of
+from shardwise.layout import Layout
+from shardwise.settings import Settings
+from shardwise.transport import Packing, WeightsSpec, transport_for
+
+SHAPES = [((60, 9), 0), ((50, 7), 0), ((7, 3), 0), ((1,), 0), ((0, 4), 0), ((2, 6, 5), 1), ((5,), 0)]
+
+
+def this_device():
+    return torch.empty(0, device=DEVICE).device
+
+
+def open_transport():
+    settings, size = Settings.from_environment(), dist.get_world_size()
+    transport = transport_for(dist.group.WORLD, this_device(), settings)
+    assert transport.name == ("local" if size == 1 else settings.transport or "gloo")
+    return transport, [Layout(shape, size, dim) for shape, dim in SHAPES]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@on_ranks(1, 2, 3, threads=True)
+def test_gathering_follows_the_shards(rank, dtype):
+    transport, layouts = open_transport()
+    wholes = [random(*layout.shape, seed=index) for index, layout in enumerate(layouts)]
+    shards = [
+        layout.shard_of(tensor, rank).contiguous().clone() for layout, tensor in zip(layouts, wholes, strict=True)
+    ]
+    weights = transport.bind(shards, WeightsSpec(layouts, dtype, this_device()))
+    saved_view = None
+    for factor in (1, 2, 4):
+        weights.start()
+        weights.wait()
+        saved_view = weights.full[0].T if saved_view is None else saved_view  # as autograd keeps one
+        assert_close([*weights.full, saved_view], [(w * factor).to(dtype) for w in (*wholes, wholes[0].T)])
+        weights.free()
+        dist.barrier()
+        for shard in shards:
+            shard.mul_(2)
+        dist.barrier()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("everywhere", [False, True])
+@on_ranks(1, 2, 3, threads=True)
+def test_reducing_gives_scaled_sums(rank, dtype, everywhere):
+    transport, layouts = open_transport()
+    if everywhere:
+        layouts = [Layout(shape, 1) for shape in [*(layout.shape for layout in layouts), ()]]
+    packing, pendings = Packing(layouts, 0 if everywhere else rank, torch.float32), []
+
+    def gradients(step, owner):  # the first is not contiguous
+        terms = [random(*layout.shape, seed=100 * step + 10 * owner + i).to(dtype) for i, layout in enumerate(layouts)]
+        return [terms[0].T.contiguous().T, *terms[1:]]
+
+    for step in range(4):  # several in flight at once
+        pendings.append(
+            (transport.all_reduce if everywhere else transport.reduce)(gradients(step, rank), packing, 0.25)
+        )
+    for step, pending in enumerate(pendings):
+        terms = zip(*(gradients(step, other) for other in range(transport.size)), strict=True)
+        sums = [sum(term.float() for term in each) / 4 for each in terms]
+        assert_close(pending(), [layout.shard_of(total, rank) for layout, total in zip(layouts, sums, strict=True)])
+
+
+@pytest.mark.parametrize("kind", ["shared_memory", "gloo"])
+@on_ranks(1, 3, modes=ONE_MODE)
+def test_channels_deliver_rounds_in_order(rank, kind):
+    channel, size = open_channel([dist.group.WORLD], this_device(), kind), dist.get_world_size()
+    assert channel.share("x" * 200 * rank) == ["x" * 200 * other for other in range(size)]
+    ahead = [MAX_OUTSTANDING, 1, 3][rank]
+    for number in range(60 + ahead):
+        if number >= ahead:
+            wanted = b"".join(bytes([number - ahead + other]) * MESSAGE_BYTES for other in range(size))
+            assert channel.collect("testing") == wanted
+        if number < 60:
+            channel.post(bytes([number + rank]) * MESSAGE_BYTES)
+
+
+@cpu_only
+@pytest.mark.parametrize("available", [True, False])
+def test_shared_memory_is_the_default_if_it_can_be_had(available):
+    def task():
+        # A threshold of its own keeps this from reusing, or spoiling, another test's transport.
+        environment = {"SHARDWISE_TRANSPORT": "", "SHARDWISE_PACK_BELOW_BYTES": str(7 + available)}
+        with mock.patch.dict(os.environ, environment), mock.patch("os.memfd_create", wraps=os.memfd_create) as create:
+            create.side_effect = None if available else OSError("not allowed")
+            model, plain = sharded_pair()
+            train_both(model, plain)
+        return unit_of(model).buckets[0].weights.needs_peers
+
+    assert run_on_ranks(2, "shared_memory", task) == [not available] * 2
+
+
+@on_ranks(2, modes=ONE_MODE)
+def test_a_transport_that_cannot_work_is_refused(rank):
+    with pytest.raises(ShardwiseError, match="SHARDWISE_TRANSPORT is local, but the group is 2"):
+        transport_for(dist.group.WORLD, this_device(), Settings("local"))
+    with mock.patch.dict(os.environ, SHARDWISE_TRANSPORT="pigeon"), pytest.raises(ValueError, match="choose from"):
+        Settings.from_environment()
+
+
+@needs_gpu
+@pytest.mark.parametrize("delayed", ["compute", "nccl", "side stream"])
+@on_ranks(2)
+def test_results_survive_a_slow_stream(rank, delayed):
+    model, plain = sharded_pair()
+
+    def sleep(*_):
+        torch.cuda._sleep(20_000_000)
+
+    def hold_up_nccl(*_):  # NCCL's stream waits for the stream that called it
+        with torch.cuda.stream(torch.cuda.Stream()):
+            sleep()
+            dist.all_reduce(torch.zeros(1, device=DEVICE), async_op=True)
+
+    for block in model.blocks:
+        block.down.register_forward_pre_hook(hold_up_nccl if delayed == "nccl" else sleep)
+        block.down.register_full_backward_pre_hook(hold_up_nccl if delayed == "nccl" else sleep)
+    train_both(model, plain, steps=1)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream() if delayed == "side stream" else None):
+        train_both(model, plain)
+    torch.cuda.synchronize()
