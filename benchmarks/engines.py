@@ -52,12 +52,13 @@ class FloorOptimizer:
         shares = [p.detach().chunk(dist.get_world_size())[0].to(torch.float32, copy=True) for p in model.parameters()]
         for share in shares:
             share.grad = torch.randn_like(share)
-        self.step, self.zero_grad = fused_adamw(shares).step, partial(_drop_gradients, list(model.parameters()))
+        optimizer = fused_adamw(shares)
+        self.step, self.param_groups = optimizer.step, optimizer.param_groups
+        self._parameters = list(model.parameters())
 
-
-def _drop_gradients(parameters):
-    for parameter in parameters:
-        parameter.grad = None
+    def zero_grad(self):
+        for parameter in self._parameters:
+            parameter.grad = None
 
 
 def floor(model, mesh):

@@ -61,11 +61,19 @@ def prepare_step(row, engine):
         shape = (row.tokens // length, length + 1)
         loss = next_token_loss(model, torch.randint(row.vocabulary, shape, generator=generator, device=row.device))
         loss.backward()
+        if row.fake:
+            _zero_gradients(optimizer)
         optimizer.step()
         optimizer.zero_grad()
         return loss.detach()
 
     return step
+
+
+def _zero_gradients(optimizer):
+    """A fake reduce leaves garbage. That would make the weights NaN, on which a GPU runs about 7% faster."""
+    gradients = (parameter.grad for parameter in optimizer.param_groups[0]["params"])
+    torch._foreach_zero_([getattr(gradient, "_local_tensor", gradient) for gradient in gradients])
 
 
 def peak_bytes(row, step):

@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from torch._subclasses import FakeTensorMode
 from torch.distributed.device_mesh import init_device_mesh
 
 from shardwise.launcher import RankPool
@@ -88,6 +89,8 @@ def mesh_of(device=DEVICE, **sizes):
 def _run_on_threads(size, body):
     from torch.testing._internal.distributed import multi_threaded_pg as threaded
 
+    with FakeTensorMode():  # in a CUDA build with no GPU, the first thread to do this must outlive all others
+        pass
     store, results, errors = dist.HashStore(), [None] * size, []
 
     def run(rank):

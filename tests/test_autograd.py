@@ -135,7 +135,13 @@ def test_grad_5_optimizers_can_step_in_backward(rank):
     def trainer(parameters):
         optimizer = torch.optim.AdamW(parameters, lr=0.01, foreach=False)
         scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 5)
-        return lambda *_: (optimizer.step(), optimizer.zero_grad(), scheduler.step()) and None
+
+        def update(*_):
+            optimizer.step()
+            optimizer.zero_grad()
+            scheduler.step()
+
+        return update
 
     model, usual = (shard(*lm.blocks, lm) for lm in (build(LM), build(LM)))
     for parameter in model.parameters():

@@ -21,6 +21,8 @@ if TYPE_CHECKING:
     from shardwise.policies import MixedPrecisionPolicy as MixedPrecisionPolicy
     from shardwise.policies import OffloadPolicy as OffloadPolicy
 
+__version__ = "0.1.0"
+
 # Names load on first use, so that the command can answer without importing torch.
 _NAMES_BY_MODULE = {
     "engine.auto": ["auto_shard"],

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from datetime import timedelta
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -29,7 +30,7 @@ def view_base(tensor: Tensor) -> Tensor | None:
 
 def storage_id(tensor: Tensor) -> int:
     """Equal for tensors that share a storage; 0 for a tensor with none, such as a sparse one."""
-    return torch._C._storage_id(tensor) if torch._C._has_storage(tensor) else 0
+    return torch._C._storage_id(tensor) if torch._C._has_storage(tensor) else 0  # type: ignore[attr-defined]
 
 
 def version_of(tensor: Tensor) -> int:
@@ -50,7 +51,7 @@ def move_into(tensor: Tensor, home: Tensor) -> None:
         storage._swap_data_ptr_(target)
     else:
         with torch.no_grad():
-            tensor.set_(home)
+            tensor.set_(target, 0, home.shape, home.stride())
 
 
 def _fills(tensor: Tensor, storage: torch.UntypedStorage) -> bool:
@@ -109,12 +110,8 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
-def has_gradient_hooks(tensor: Tensor) -> bool:
-    return bool(tensor._backward_hooks)
-
-
-def post_accumulate_hooks(tensor: Tensor) -> dict[int, Any] | None:
-    return tensor._post_accumulate_grad_hooks
+gradient_hooks: Callable[[Tensor], dict[int, Any] | None] = attrgetter("_backward_hooks")
+post_accumulate_hooks: Callable[[Tensor], dict[int, Any] | None] = attrgetter("_post_accumulate_grad_hooks")
 
 
 # DTensor
@@ -130,7 +127,13 @@ def make_spec(mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence
 
 def wrap(local: Tensor, spec: Spec) -> DTensor:
     """A DTensor around `local`, ten times quicker than `DTensor.from_local`."""
-    return DTensor(local, spec, requires_grad=False)
+    return DTensor.__new__(DTensor, local, spec, requires_grad=False)  # its __init__ does nothing, slowly
+
+
+def wrap_as_parameter(local: Tensor, spec: Spec, requires_grad: bool) -> Any:
+    parameter = wrap(local.detach(), spec).requires_grad_(requires_grad)
+    pass_as_parameter(parameter)
+    return parameter
 
 
 def spec_of(tensor: DTensor) -> Spec:

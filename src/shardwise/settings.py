@@ -11,14 +11,18 @@ CHANNELS = ("shared_memory", "gloo")
 class Settings:
     transport: str | None = None  # None: choose from the mesh
     channel: str | None = None
-    pack_below_bytes: int = 256 * 1024  # smaller parameters travel together in one buffer
+    pack_below_bytes: int | None = None  # smaller parameters travel together in one buffer
 
     @classmethod
     def from_environment(cls) -> "Settings":
-        threshold = os.environ.get("SHARDWISE_PACK_BELOW_BYTES") or str(cls.pack_below_bytes)
-        if not threshold.isdecimal():
+        threshold = os.environ.get("SHARDWISE_PACK_BELOW_BYTES", "").strip()
+        if threshold and not threshold.isdecimal():
             raise ValueError(f"SHARDWISE_PACK_BELOW_BYTES is {threshold!r}; set it to a whole number of bytes.")
-        return cls(_choice("SHARDWISE_TRANSPORT", TRANSPORTS), _choice("SHARDWISE_CHANNEL", CHANNELS), int(threshold))
+        return cls(
+            _choice("SHARDWISE_TRANSPORT", TRANSPORTS),
+            _choice("SHARDWISE_CHANNEL", CHANNELS),
+            int(threshold) if threshold else None,
+        )
 
 
 def _choice(variable: str, choices: tuple[str, ...]) -> str | None:

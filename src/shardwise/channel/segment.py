@@ -33,7 +33,7 @@ def create_segment(nbytes: int, share: Share, is_first: bool) -> torch.UntypedSt
                 problem = f"anonymous shared memory is not available ({error})"
         if offer := share(offer)[0]:
             try:
-                storage = _map(*offer, nbytes)
+                storage = _map(offer[0], offer[1], nbytes)
             except (OSError, RuntimeError) as error:
                 problem = f"the ranks are not processes of one user on one host ({error})"
         if problems := [found for found in share(problem) if found]:

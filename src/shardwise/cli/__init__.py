@@ -4,10 +4,11 @@ import argparse
 import math
 import sys
 from collections.abc import Callable, Sequence
-from importlib import metadata, util
+from importlib import util
 from pathlib import Path
 from typing import Any, NoReturn
 
+from shardwise import __version__
 from shardwise.errors import InputError, ShardwiseError
 from shardwise.finetune.request import DEFAULT_BATCH_SIZE, DEFAULT_SEQUENCE_LENGTH, Request
 
@@ -53,7 +54,7 @@ def _number(kind: type, least: float, most: float = math.inf) -> Callable[[str],
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="shardwise", description="Train PyTorch models too large for one device.")
-    parser.add_argument("--version", action="version", version=f"shardwise {metadata.version('shardwise')}")
+    parser.add_argument("--version", action="version", version=f"shardwise {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     summary = "fine-tune a Hugging Face causal language model on text"
     finetune = commands.add_parser("finetune", help=summary, description=f"F{summary[1:]}.")

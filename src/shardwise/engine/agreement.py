@@ -10,7 +10,6 @@ by the same rules:
 """
 
 import struct
-import zlib
 from collections import defaultdict, deque
 from collections.abc import Sequence
 from enum import IntEnum
@@ -52,7 +51,7 @@ class Gather(NamedTuple):
 
 class Ready(NamedTuple):
     bucket: int
-    sync: int
+    sync: Sync
     used: int  # bit i: this rank has a gradient for parameter i
 
 
@@ -118,15 +117,13 @@ class Agreement:
 
     def propose(self, gathers: Sequence[Gather], readies: Sequence[Ready]) -> None:
         """Post a round for each gather, in order; the readies ride along."""
+        if self.static:
+            self._act_alone(gathers, readies)
+            return
         for gather, ready in zip_longest(gathers, readies):
             (bucket, nearby), (finished, sync, used) = gather or (0, False), ready or (0, 0, 0)
-            message = Message(Op.WORK, nearby, sync, bucket, finished, used)
-            if self.static:
-                self._digest = zlib.crc32(message.encode(), self._digest)
-                self._act([message])
-            else:
-                self.settle(self.posted - MAX_OUTSTANDING + 1)
-                self._post(message)
+            self.settle(self.posted - MAX_OUTSTANDING + 1)
+            self._post(Message(Op.WORK, nearby, sync, bucket, finished, used))
 
     def settle(self, through: int) -> None:
         """Act on the first `through` rounds."""
@@ -159,7 +156,8 @@ class Agreement:
         self._ended: set[int] = set()
         self._ready: dict[int, tuple[set[int], int]] = {}  # bucket: (the ranks that are ready, the union of used)
         self._syncs: dict[int, tuple[int, int]] = {}  # bucket: (sync, the first rank that said so)
-        self._digest, self.static = 0, False
+        self._digest: int = 0  # of what this rank did without asking
+        self.static = False
 
     def _post(self, message: Message) -> None:
         data = message.encode()
@@ -197,6 +195,14 @@ class Agreement:
             )
         if len(subjects) > 1 and self.static:
             self._refuse("Ranks promised a static graph but ran different modules. Call set_static_graph(False).")
+
+    def _act_alone(self, gathers: Sequence[Gather], readies: Sequence[Ready]) -> None:
+        self._digest = hash((self._digest, *gathers, *readies)) % 2**32  # integers hash alike in every process
+        for gather in gathers:
+            self._server.gather(*gather)
+        for ready in readies:
+            if ready.sync is not Sync.NOWHERE:
+                self._server.reduce(*ready)
 
     def _act(self, messages: list[Message]) -> None:
         size, alike = len(self.channel.ranks), len(messages) == 1

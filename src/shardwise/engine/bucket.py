@@ -1,5 +1,6 @@
 """A bucket: those parameters of a unit that travel together, from gather to reduce."""
 
+import operator
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
@@ -11,7 +12,7 @@ from shardwise import _torch
 from shardwise.engine.agreement import MAX_USED_FLAGS
 from shardwise.engine.gradients import GradientStore
 from shardwise.engine.link import Gradients, link
-from shardwise.engine.parameter import ManagedParameter
+from shardwise.engine.parameter import Exposure, ManagedParameter
 from shardwise.settings import Settings
 from shardwise.transport import WeightsSpec, custom_transport, transport_for
 
@@ -74,7 +75,8 @@ class Bucket:
         self.storage_ids = {_torch.storage_id(full) for full in self.weights.full}
         self._addresses = [local.data_ptr() for local in self._locals]
 
-        self.gathered: list[Tensor] = []  # what the modules compute with
+        self._gathered: list[Tensor] = []  # what the modules compute with
+        self._at_rest, self._in_use = self._entries(self._shards), self._entries([])
         self.node: Any = None
         self._linked_for: object = None
         self.fresh = False  # `weights` hold, or will soon hold, the shards' present values
@@ -85,30 +87,41 @@ class Bucket:
 
     def is_current(self) -> bool:
         """Whether the modules still hold the parameters and the memory that this bucket was made for."""
-        for parameter, shard, local, address in zip(
-            self.parameters, self._shards, self._locals, self._addresses, strict=True
-        ):
-            if parameter.sharded is not shard or not parameter.is_registered():
-                return False
-            if _torch.local_of(shard) is not local or local.data_ptr() != address:
-                return False
-        return True
+        return (
+            all(map(operator.is_, map(_torch.local_of, self._shards), self._locals))
+            and list(map(Tensor.data_ptr, self._locals)) == self._addresses
+            and all(table.get(name) is shard for table, name, shard in self._at_rest)
+        )
+
+    def expose(self, before: Exposure, after: Exposure) -> None:
+        if after is Exposure.GATHERED or before is Exposure.GATHERED:
+            for table, name, tensor in self._in_use if after is Exposure.GATHERED else self._at_rest:
+                table[name] = tensor
+        if after is Exposure.GATHERED_ATTRIBUTES:
+            for parameter, tensor in zip(self.parameters, self._gathered, strict=True):
+                for module, name in parameter.sites:
+                    module.__dict__[name] = tensor  # found before the parameter table is
+        elif before is Exposure.GATHERED_ATTRIBUTES:
+            for parameter in self.parameters:
+                for module, name in parameter.sites:
+                    module.__dict__.pop(name, None)
 
     def needs_link(self, stream: object) -> bool:
         return self._link_key(stream) != self._linked_for
 
     def unlink(self) -> None:
-        self.gathered, self.node, self._linked_for = [], None, None
+        self._gathered, self._in_use, self.node, self._linked_for = [], [], None, None
 
     def link(self, stream: object) -> None:
         self.unlink()  # or autograd would reuse the old node's accumulators, and their stream
         pairs = zip(self.parameters, self.weights.full, strict=True)
         tensors = [parameter.as_module_sees_it(full.data) for parameter, full in pairs]
-        self.gathered, self.node = link(self._shards, tensors, self._receive)
+        self._gathered, self.node = link(self._shards, tensors, self._receive)
+        self._in_use = self._entries(self._gathered)
         self._linked_for = self._link_key(stream)
 
     def has_gradient_hooks(self) -> bool:
-        return any(map(_torch.has_gradient_hooks, self._shards))
+        return any(map(_torch.gradient_hooks, self._shards))
 
     def versions(self) -> list[int]:
         return [_torch.version_of(tensor) for tensor in (*self._shards, *self._locals)]
@@ -121,6 +134,10 @@ class Bucket:
         self.has_nearby_copy = keep_nearby and self.fresh
         self.weights.free(self.has_nearby_copy)
         self.fresh = False
+
+    def _entries(self, tensors: list[Tensor]) -> list[tuple[dict[str, Any], str, Tensor]]:
+        """Where each tensor goes in the modules' parameter tables."""
+        return [(*place, tensor) for p, tensor in zip(self.parameters, tensors, strict=False) for place in p.tables]
 
     def _link_key(self, stream: object) -> object:
         return stream, [shard.requires_grad for shard in self._shards]

@@ -15,10 +15,8 @@ from shardwise.engine.unit import Unit
 
 def call_gathered(unit: Unit, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
     """Call `function` with the unit's parameters gathered, and arrange for its backward."""
-    schedule, use, is_root_call = _enter(unit)
+    schedule, use, is_root_call, args, kwargs = _enter(unit, args, kwargs)
     try:
-        if (is_root_call and unit.device.type != "cpu") or unit.precision.param_dtype:
-            args, kwargs = _prepare_inputs(unit, is_root_call, args, kwargs)
         output = function(*args, **kwargs)
     except BaseException:
         _abandon(schedule, use, is_root_call)
@@ -27,25 +25,27 @@ def call_gathered(unit: Unit, function: Callable[..., Any], args: tuple, kwargs:
 
 
 @_torch.never_compile
-def _enter(unit: Unit) -> tuple[Schedule, Use, bool]:
+def _enter(unit: Unit, args: tuple, kwargs: dict[str, Any]) -> tuple[Schedule, Use, bool, tuple, dict[str, Any]]:
     schedule = schedule_for(tree_for_forward(unit))
-    return schedule, *schedule.enter_forward(unit)
-
-
-@_torch.never_compile
-def _abandon(schedule: Schedule, use: Use, is_root_call: bool) -> None:
-    schedule.abandon_forward(use, is_root_call)
-
-
-@_torch.never_compile
-def _prepare_inputs(unit: Unit, is_root_call: bool, args: tuple, kwargs: dict[str, Any]) -> Any:
+    use, is_root_call = schedule.enter_forward(unit)
     dtype = unit.precision.param_dtype if unit.precision.cast_forward_inputs else None
     moves = is_root_call and unit.device.type != "cpu"
 
     def prepare(tensor: Tensor) -> Tensor:
         return _cast(tensor.to(unit.device) if moves else tensor, dtype)
 
-    return map_tensors(prepare, args), map_tensors(prepare, kwargs) if kwargs else kwargs
+    try:
+        if dtype or moves:
+            args, kwargs = map_tensors(prepare, args), kwargs and map_tensors(prepare, kwargs)
+    except BaseException:
+        schedule.abandon_forward(use, is_root_call)
+        raise
+    return schedule, use, is_root_call, args, kwargs
+
+
+@_torch.never_compile
+def _abandon(schedule: Schedule, use: Use, is_root_call: bool) -> None:
+    schedule.abandon_forward(use, is_root_call)
 
 
 @_torch.never_compile
@@ -75,7 +75,7 @@ def _is_part_of_weights(tensor: Tensor, unit: Unit) -> bool:
 
 def _entry_nodes(outputs: list[Tensor], first_node: int) -> list[Any]:
     """The nodes made by this forward at which its backward can begin."""
-    nodes = {}
+    nodes: dict[Any, None] = {}
     for output in outputs:
         # Changing a view in place takes its own node out of the graph, but not its base's.
         for tensor in (output, _torch.view_base(output)):

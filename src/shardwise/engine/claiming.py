@@ -47,9 +47,10 @@ def claim(unit: Unit, cut: Cut, ignored: Collection[nn.Parameter], ignored_modul
         if parameter.unit is unit:
             unit.parameters.append(parameter)
             successors[original] = weakref.ref(parameter)
-        elif parameter.unit not in unit.needs:
-            parameter.unit.free()
-            unit.needs.append(parameter.unit)
+        else:
+            parameter.unit.unbind()  # it gains a site
+            if parameter.unit not in unit.needs:
+                unit.needs.append(parameter.unit)
         for site in sites:
             _attach(parameter, *site)
     for buffer in buffers_of(unit):

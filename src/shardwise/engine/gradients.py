@@ -40,6 +40,7 @@ class GradientStore:
         self._unit, self._compute_dtype = parameters[0].unit, compute_dtype
         wanted = self._unit.precision.reduce_dtype
         self._dtype = wanted if wanted and compute_dtype.is_floating_point else compute_dtype
+        self._stored_dtype = parameters[0].sharded.dtype
         self._rank_count = parameters[0].mesh.mesh.size()
         self._plan = lru_cache(maxsize=8)(self._make_plan)
         self.unreduced: dict[int, Tensor] = {}  # by parameter index: whole gradients of this rank alone
@@ -48,6 +49,8 @@ class GradientStore:
     @property
     def used(self) -> int:
         """A bit for each parameter with a gradient that has further to go."""
+        if len(self.unreduced) == len(self._parameters):
+            return (1 << len(self._parameters)) - 1
         return bits(self.unreduced.keys() | self._partly_reduced.keys())
 
     def plain(self, indices: Sequence[int], gradients: Gradients) -> dict[int, Tensor]:
@@ -113,21 +116,17 @@ class GradientStore:
                 terms.append(shard)
         if totals:
             _torch.foreach_add_(totals, terms)
-        for sharded in receivers:
-            run_deferred_hooks(sharded)
+        run_deferred_hooks(receivers)
 
     def _as_stored(self, shards: list[Tensor], packing: Packing) -> list[Tensor]:
         """After the user's hook, in the parameters' own type and on their device."""
-        if hook := self._unit.options.all_reduce_hook:
-            row = torch.cat([shard.reshape(-1) for shard in shards])
-            hook(row)
-            shards = packing.shards_in(row)
-        stored = self._parameters[0].sharded
-        if shards[0].dtype == stored.dtype and shards[0].device == stored.device:
+        hook, dtype, device = self._unit.options.all_reduce_hook, self._stored_dtype, self._unit.rest_device
+        if hook is None and shards[0].dtype == dtype and not self._unit.offloads:
             return shards
-        copies = packing.shards_in(torch.empty(packing.width, dtype=stored.dtype, device=stored.device))
-        _torch.foreach_copy_(copies, shards)
-        return copies
+        row = torch.cat([shard.reshape(-1) for shard in shards])
+        if hook:
+            hook(row)
+        return packing.shards_in(row.to(device, dtype))
 
     def _zeros(self, index: int) -> Tensor:
         return torch.zeros(self._parameters[index].layout.shape, dtype=self._compute_dtype, device=self._unit.device)
@@ -136,4 +135,8 @@ class GradientStore:
         indices = [index for index in range(len(self._parameters)) if used >> index & 1]
         layouts, rank = [self._parameters[index].layout for index in indices], self._transport.rank
         shards = [Layout(layout.shard_shape(rank), ranks=1) for layout in layouts]
-        return _Plan(indices, Packing(layouts, rank, self._dtype), Packing(shards, 0, self._dtype))
+        first_result = self._dtype if self._replicas else self._stored_dtype
+        last_result = self._stored_dtype if len(self._replicas) == 1 else self._dtype
+        return _Plan(
+            indices, Packing(layouts, rank, self._dtype, first_result), Packing(shards, 0, self._dtype, last_result)
+        )

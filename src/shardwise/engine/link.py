@@ -25,9 +25,8 @@ class _Link(torch.autograd.Function):
     def backward(ctx: Any, *gradients: Tensor | None) -> Any:
         receive = ctx.receiver()
         results = receive(ctx.indices, gradients) if receive else None
-        for shard in ctx.shards:
-            if _torch.post_accumulate_hooks(shard):
-                _defer_hooks(shard, results is None)
+        for hooks in filter(None, map(_torch.post_accumulate_hooks, ctx.shards)):
+            _defer(hooks, results is None)
         return None, *(results or [None] * len(gradients))
 
 
@@ -65,15 +64,15 @@ class _Deferred:
             self.hook(shard)
 
 
-def _defer_hooks(shard: Tensor, defers: bool) -> None:
-    hooks = _torch.post_accumulate_hooks(shard) or {}
+def _defer(hooks: dict[int, Any], defers: bool) -> None:
     for key, hook in hooks.items():
         hooks[key] = hook if isinstance(hook, _Deferred) else _Deferred(hook)
         hooks[key].skips_next = defers
 
 
-def run_deferred_hooks(shard: Tensor) -> None:
-    """Run the post-accumulate hooks, now that the shard's gradient has arrived."""
-    if hooks := _torch.post_accumulate_hooks(shard):
-        for hook in list(hooks.values()):
-            (hook.hook if isinstance(hook, _Deferred) else hook)(shard)
+def run_deferred_hooks(shards: Sequence[Tensor]) -> None:
+    """Run the post-accumulate hooks, now that the shards' gradients have arrived."""
+    for shard in filter(_torch.post_accumulate_hooks, shards):
+        with torch.no_grad():
+            for hook in list((_torch.post_accumulate_hooks(shard) or {}).values()):
+                (hook.hook if isinstance(hook, _Deferred) else hook)(shard)

@@ -11,9 +11,10 @@ from torch.distributed.fsdp import FSDPModule as TorchMarker
 
 from shardwise import _torch
 from shardwise.engine.calls import call_gathered
+from shardwise.engine.parameter import Exposure
 from shardwise.engine.schedule import schedule_for
 from shardwise.engine.tree import tree_of
-from shardwise.engine.unit import UNIT_ATTRIBUTE, Exposure, Unit, unit_of
+from shardwise.engine.unit import UNIT_ATTRIBUTE, Unit, unit_of
 from shardwise.errors import ShardwiseError
 
 
@@ -58,12 +59,12 @@ class FSDPModule(TorchMarker):
             parameter.adopt()
         return result
 
-    def to_empty(self, *, device: Any, recurse: bool = True) -> Any:
+    def to_empty(self: Any, *, device: Any, recurse: bool = True) -> Any:
         """As `nn.Module.to_empty`, but buffers that hold real values keep them; no checkpoint may have those."""
-        modules = self.modules() if recurse else [self]  # type: ignore[attr-defined]
+        modules = self.modules() if recurse else [self]
         tables = [_torch.buffer_table(module) for module in modules]
         real = [(table, name, b) for table in tables for name, b in table.items() if b is not None and not b.is_meta]
-        self._plain_class.to_empty(self, device=device, recurse=recurse)  # type: ignore[arg-type]
+        self._plain_class.to_empty(self, device=device, recurse=recurse)
         for table, name, buffer in real:
             table[name] = buffer.to(device)
         return self
@@ -149,12 +150,12 @@ class FSDPModule(TorchMarker):
     def set_custom_all_gather(self, comm: Any) -> None:
         """Gather with `comm`, an object with PyTorch's `AllGather` interface."""
         _unit(self).options.all_gather = comm
-        _rebind(self)
+        _unit(self).unbind()
 
     def set_custom_reduce_scatter(self, comm: Any) -> None:
         """Reduce with `comm`, an object with PyTorch's `ReduceScatter` interface. It is always asked for a sum."""
         _unit(self).options.reduce_scatter = comm
-        _rebind(self)
+        _unit(self).unbind()
 
     def set_all_reduce_hook(self, hook: Callable[[Tensor], None], *, stream: Any = None) -> None:
         """Call `hook` on each flat buffer of reduced gradient shards, on `stream` if given. It may change them."""
@@ -237,7 +238,7 @@ def check_can_become_unit(modules: Iterable[Any], function: str) -> None:
 def become_unit(unit: Unit) -> None:
     for module in unit.modules:
         module.__dict__[UNIT_ATTRIBUTE] = unit
-        module.__class__ = _sharded_class(type(module))
+        module.__class__ = _sharded_class(module.__class__)  # type: ignore[arg-type]
         if callable(getattr(type(module), "generate", None)):
             register_fsdp_forward_method(module, "generate")
 
@@ -249,7 +250,7 @@ def _sharded_class(plain: Any) -> Any:
     return type(plain)(f"FSDP{plain.__name__}", (FSDPModule, plain), members)
 
 
-def _blank_module(plain: type[nn.Module]) -> Any:
+def _blank_module(plain: Any) -> Any:
     return object.__new__(_sharded_class(plain))
 
 
@@ -261,11 +262,6 @@ def _unit(module: Any) -> Unit:
 
 def _units(module: Any, recurse: bool) -> Iterator[Unit]:
     return filter(None, map(unit_of, module.modules() if recurse else [module]))
-
-
-def _rebind(module: Any) -> None:
-    if tree := _unit(module).tree:
-        tree.is_bound = False
 
 
 def _on_stream(hook: Callable[[Tensor], None], stream: Any, reduced: Tensor) -> None:

@@ -1,6 +1,7 @@
 """One parameter at rest: its shard, and the places where the model refers to it."""
 
 from collections.abc import Sequence
+from enum import Enum, auto
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -20,13 +21,21 @@ if TYPE_CHECKING:
 Site = tuple[nn.Module, str]
 
 
+class Exposure(Enum):
+    """What modules give for their parameters."""
+
+    SHARDS = auto()
+    GATHERED = auto()
+    GATHERED_ATTRIBUTES = auto()  # `module.weight` is gathered, but `parameters()` and `state_dict()` give shards
+
+
 class ManagedParameter:
     """Cuts `original` along `dim`, which may already be a DTensor over other ranks, as under tensor parallelism."""
 
     def __init__(self, unit: "Unit", name: str, original: nn.Parameter, mesh: DataMesh, dim: int) -> None:
         self.unit, self.name = unit, name
         self.sites: list[Site] = []
-        self._tables: list[tuple[dict[str, Any], str]] = []
+        self.tables: list[tuple[dict[str, Any], str]] = []
         whole = _torch.local_of(original).detach()
         self.mesh = mesh if whole.ndim else mesh.without_sharding()
         self.layout = Layout(tuple(whole.shape), self.mesh.shard_count, dim)
@@ -36,36 +45,18 @@ class ManagedParameter:
         self.spec = _torch.make_spec(rest_mesh, placements, original.shape, original.dtype)
         part = self.layout.shard_of(whole, self.mesh.shard_rank)
         shard = torch.empty(part.shape, dtype=part.dtype, device="meta" if part.is_meta else unit.rest_device)
-        self.sharded = self._parameter(self._at_rest(shard.copy_(part)), original.requires_grad)
+        self.sharded = _torch.wrap_as_parameter(self._at_rest(shard.copy_(part)), self.spec, original.requires_grad)
         self.sharded.__dict__.update(original.__dict__ if not self._outer else {})
         apply_rules_to(self)
 
     def add_site(self, module: nn.Module, attribute: str) -> None:
         self.sites.append((module, attribute))
-        self._tables.append((_torch.parameter_table(module), attribute))
-        self.register(self.sharded)
-
-    def register(self, tensor: Tensor) -> None:
-        for table, attribute in self._tables:
-            table[attribute] = tensor
-
-    def shadow(self, tensor: Tensor | None) -> None:
-        """Let `module.weight` give `tensor`, while `parameters()` and `state_dict()` still give the shard."""
-        for module, attribute in self.sites:
-            if tensor is None:
-                module.__dict__.pop(attribute, None)
-            else:
-                module.__dict__[attribute] = tensor
-
-    def is_registered(self) -> bool:
-        for table, attribute in self._tables:  # noqa: SIM110 (runs for each parameter in each step)
-            if table.get(attribute) is not self.sharded:
-                return False
-        return True
+        self.tables.append((_torch.parameter_table(module), attribute))
+        _torch.parameter_table(module)[attribute] = self.sharded
 
     def adopt(self) -> None:
         """Follow whatever replaced the parameter or its memory, such as `to_empty` or loading with `assign=True`."""
-        registered = (table.get(attribute) for table, attribute in self._tables)
+        registered = (table.get(attribute) for table, attribute in self.tables)
         current = next((found for found in registered if found is not self.sharded), self.sharded)
         if not isinstance(current, DTensor) or not self._is_cut_like(current):
             raise ShardwiseError(
@@ -74,11 +65,12 @@ class ManagedParameter:
             )
         if current.dtype != self.spec.tensor_meta.dtype:  # type: ignore[union-attr]
             self.spec = _torch.make_spec(self.spec.mesh, self.spec.placements, current.shape, current.dtype)
-        local = _torch.local_of(current)
+        local = _torch.local_of(current).requires_grad_(False)
         if (placed := self._at_rest(local)) is not local:
-            torch.utils.swap_tensors(current, self._parameter(placed, current.requires_grad))
+            torch.utils.swap_tensors(current, _torch.wrap_as_parameter(placed, self.spec, current.requires_grad))
         self.sharded = current
-        self.register(current)
+        for table, attribute in self.tables:
+            table[attribute] = current
 
     def as_module_sees_it(self, full: Tensor) -> Tensor:
         """The gathered tensor, in the form that the parameter had before sharding."""
@@ -94,7 +86,7 @@ class ManagedParameter:
             names = mesh.mesh_dim_names or [None] * mesh.ndim
             both = zip(names, gradient.placements, placements, strict=True)
             wanted = [found if name in self.mesh.names_in_whole else own for name, found, own in both]
-            gradient = gradient.redistribute(placements=wanted).to_local()
+            gradient = gradient.detach().redistribute(placements=wanted).to_local()
             gradient = getattr(gradient, "wait", lambda: gradient)()
         return (gradient.to_dense() if gradient.is_sparse else gradient).detach()
 
@@ -134,9 +126,6 @@ class ManagedParameter:
             if self.unit.pins and local.numel():
                 local = local.pin_memory()
         return local.contiguous()
-
-    def _parameter(self, local: Tensor, requires_grad: bool) -> Any:
-        return nn.Parameter(_torch.wrap(local.detach(), self.spec), requires_grad)
 
 
 def _describe(value: Any) -> str:

@@ -8,7 +8,7 @@ import contextlib
 import itertools
 import threading
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,9 +22,10 @@ from shardwise.engine.broadcast import broadcast
 from shardwise.engine.bucket import Bucket, group_parameters
 from shardwise.engine.claiming import buffers_of
 from shardwise.engine.link import Gradients
+from shardwise.engine.parameter import Exposure
 from shardwise.engine.traffic import Traffic
 from shardwise.engine.tree import Tree, tree_of
-from shardwise.engine.unit import Exposure, Unit
+from shardwise.engine.unit import Unit
 from shardwise.errors import ShardwiseError
 from shardwise.mesh import job_table
 from shardwise.settings import Settings
@@ -77,6 +78,7 @@ class Schedule:
     def __init__(self, traffic: Traffic) -> None:
         self._traffic, self._agreement = traffic, traffic.agreement
         self._call: _RootCall | None = None
+        self._abort_on_error = _OnError(self.abort)
         self._aborting = threading.Lock()
         self._tree_numbers, self._bucket_numbers = itertools.count(1), itertools.count(1)
 
@@ -85,7 +87,7 @@ class Schedule:
     def enter_forward(self, unit: Unit) -> tuple[Use, bool]:
         """Gather the unit. Also says whether this opened a root call, which `leave_forward` must then end."""
         recomputes = _torch.current_backward_id() != -1
-        with self._abort_on_error():
+        with self._abort_on_error:
             self._forget_failed_backward(recomputes)
             is_root_call = self._call is None and not recomputes
             if recomputes:
@@ -125,7 +127,7 @@ class Schedule:
             keep_nearby = call.records_graph and needed.nearby_size is not None
             self._traffic.release(needed, keep=keep, linger=linger, keep_nearby=keep_nearby)
         if is_root_call:
-            with self._abort_on_error():
+            with self._abort_on_error:
                 self._end()
 
     def abandon_forward(self, use: Use, is_root_call: bool) -> None:
@@ -138,7 +140,7 @@ class Schedule:
 
     def unshard(self, unit: Unit) -> None:
         """Start gathering the unit, to stay until its next forward or `reshard`."""
-        with self._abort_on_error():
+        with self._abort_on_error:
             self._forget_failed_backward(_torch.current_backward_id() != -1)
             is_root_call = self._call is None
             if is_root_call:
@@ -160,7 +162,7 @@ class Schedule:
 
     def enter_backward(self, use: Use, node_number: int) -> None:
         unit = use.unit
-        with self._abort_on_error():
+        with self._abort_on_error:
             backward = self._join_backward(unit)
             if use in backward.open_uses:
                 return
@@ -176,7 +178,7 @@ class Schedule:
             self._fetch(unit.needs if unit.options.unshard_in_backward else (), self._upcoming_in_backward(unit))
 
     def _on_gradients(self, bucket: Bucket, indices: Sequence[int], gradients: Gradients) -> Gradients | None:
-        with self._abort_on_error(), torch.no_grad():
+        with self._abort_on_error:
             backward, call = self._join_backward(bucket.unit), self._root_call
             found = bucket.gradients.plain(indices, gradients)
             if not _torch.backward_accumulates_everywhere() or bucket.has_gradient_hooks():
@@ -215,7 +217,7 @@ class Schedule:
         return call.backwards[-1]
 
     def _leave_backward(self) -> None:
-        with self._abort_on_error():
+        with self._abort_on_error:
             call = self._root_call
             self._close_uses_after(-1)
             call.backwards.pop()
@@ -290,14 +292,6 @@ class Schedule:
         assert self._call is not None
         return self._call
 
-    @contextlib.contextmanager
-    def _abort_on_error(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
-            self.abort()
-            raise
-
     def _forget_failed_backward(self, in_backward: bool) -> None:
         """A GPU's autograd thread may drop a failed backward a moment after the caller has seen the error."""
         with self._aborting:
@@ -330,7 +324,7 @@ class Schedule:
 
     def _begin(self, op: Op, subject: int, flags: int, tree: Tree) -> int:
         flags = self._agreement.begin(op, subject, flags | (0 if tree.root.options.static_graph else _MAY_DIVERGE))
-        self._agreement.static = not flags & _MAY_DIVERGE
+        self._agreement.static = not flags & _MAY_DIVERGE or len(self._agreement.channel.ranks) == 1
         return flags
 
     def _include(self, unit: Unit) -> None:
@@ -400,9 +394,8 @@ class Schedule:
     def _fetch(self, units: Sequence[Unit], upcoming: Sequence[Unit]) -> None:
         in_backward = bool(self._root_call.backwards)
         needs = [needed for unit in upcoming for needed in unit.needs if needed.tree in self._root_call.trees]
-        with torch.no_grad():
-            self._traffic.fetch(units, needs, self._take_finished() if in_backward else (), in_backward)
-            self._traffic.expose(units)
+        self._traffic.fetch(units, needs, self._take_finished() if in_backward else (), in_backward)
+        self._traffic.expose(units)
 
     def _follow(self, unit: Unit, link: str) -> list[Unit]:
         """The units that came next last time."""
@@ -410,6 +403,20 @@ class Schedule:
         while len(chain) < self._traffic.lookahead and (unit := getattr(unit, link)) is not None:
             chain.append(unit)
         return chain
+
+
+@dataclass(slots=True)
+class _OnError:
+    """A reusable context manager; one made by `contextlib` is too slow for each unit's path."""
+
+    action: Callable[[], None]
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        if kind is not None:
+            self.action()
 
 
 @dataclass(slots=True)

@@ -12,7 +12,8 @@ from shardwise.channel import Channel
 from shardwise.engine.agreement import Agreement, Gather, Op, Ready, Sync
 from shardwise.engine.bucket import Bucket
 from shardwise.engine.gradients import Reduction, bits
-from shardwise.engine.unit import Exposure, Unit
+from shardwise.engine.parameter import Exposure
+from shardwise.engine.unit import Unit
 
 
 class Traffic:
@@ -59,9 +60,12 @@ class Traffic:
                     bucket.asked_in_round = agreement.posted + len(asks)
                 elif unit in units:
                     self._start_gather(bucket, False)
-        agreement.propose(asks, [self._offer(bucket) for bucket in finished])
-        needed = [bucket.asked_in_round for unit in units for bucket in unit.buckets]
-        agreement.settle(max([through, *needed]) if self._lags else agreement.posted)
+        if asks or finished:
+            agreement.propose(asks, [self._offer(bucket) for bucket in finished])
+        if self._lags:
+            agreement.settle(max([through, *(bucket.asked_in_round for unit in units for bucket in unit.buckets)]))
+        else:
+            agreement.settle(agreement.posted)
 
     def expose(self, units: Sequence[Unit]) -> None:
         """Wait for fetched units and let their modules see them."""
@@ -151,8 +155,7 @@ class Traffic:
     def _step(self, bucket: Bucket, reduction: Reduction) -> bool:
         if (shards := _advance(reduction)) is None:
             return False
-        with torch.no_grad():
-            bucket.gradients.deliver(shards)
+        bucket.gradients.deliver(shards)
         return True
 
     def _drain(self) -> None:

@@ -14,8 +14,8 @@ from shardwise import _torch
 from shardwise.channel import Channel
 from shardwise.engine.bucket import compute_dtype
 from shardwise.engine.claiming import managed_parameters_of
-from shardwise.engine.parameter import Site
-from shardwise.engine.unit import Exposure, Unit, unit_of
+from shardwise.engine.parameter import Exposure, Site
+from shardwise.engine.unit import Unit, unit_of
 from shardwise.errors import ShardwiseError, name_ranks
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ class Tree:
         self.number = 0  # the same on all ranks; 0 until bound
         self.is_bound = False
         self.schedule: Schedule | None = None
-        meshes = dict.fromkeys(holder.mesh for unit in units for holder in (unit, *unit.parameters))
+        meshes = dict.fromkeys([unit.mesh for unit in units] + [p.mesh for unit in units for p in unit.parameters])
         self.mesh = max(meshes, key=lambda mesh: mesh.mesh.size())  # its ranks agree on the schedule
         self.ranks = self.mesh.ranks
         if strays := [mesh.mesh for mesh in meshes if not mesh.ranks <= self.ranks]:

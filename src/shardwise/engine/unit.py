@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from enum import Enum, auto
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from shardwise.engine.agreement import Sync
-from shardwise.engine.parameter import ManagedParameter, Site
+from shardwise.engine.parameter import Exposure, ManagedParameter, Site
 from shardwise.mesh import DataMesh, device_of
 from shardwise.policies import MixedPrecisionPolicy
 
@@ -18,14 +17,6 @@ if TYPE_CHECKING:
     from shardwise.engine.tree import Tree
 
 UNIT_ATTRIBUTE = "_shardwise_unit"
-
-
-class Exposure(Enum):
-    """What the modules give for the unit's parameters."""
-
-    SHARDS = auto()
-    GATHERED = auto()
-    GATHERED_ATTRIBUTES = auto()  # `module.weight` is gathered, but `parameters()` gives shards
 
 
 @dataclass
@@ -108,11 +99,7 @@ class Unit:
         if exposure is before:
             return
         for bucket in self.buckets:
-            for parameter, gathered in zip(bucket.parameters, bucket.gathered, strict=True):
-                if Exposure.GATHERED in (before, exposure):
-                    parameter.register(gathered if exposure is Exposure.GATHERED else parameter.sharded)
-                if Exposure.GATHERED_ATTRIBUTES in (before, exposure):
-                    parameter.shadow(gathered if exposure is Exposure.GATHERED_ATTRIBUTES else None)
+            bucket.expose(before, exposure)
 
     def free(self, keep_nearby: bool = False) -> None:
         """Go back to shards alone, unless a forward or backward is reading the weights."""
@@ -121,6 +108,12 @@ class Unit:
             self.expose(Exposure.SHARDS)
             for bucket in self.buckets:
                 bucket.free(keep_nearby)
+
+    def unbind(self) -> None:
+        """Have the next forward make new buckets."""
+        self.free()
+        if self.tree is not None:
+            self.tree.is_bound = False
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has its own shards and binds at its own first forward."""

@@ -101,12 +101,13 @@ def find_model(name: str) -> ModelSource:
     return ModelSource(name, config, tokenizer)
 
 
+@torch.no_grad()
 def export(model: Any, source: ModelSource, folder: Path) -> None:
     """All ranks gather one tensor at a time for rank 0, which writes them. `folder` appears whole or not at all."""
     writes, wholes, weights = dist.get_rank() == 0, {}, {}
     for name, entry in model.state_dict(keep_vars=True).items():
         if id(entry) not in wholes:  # tied weights stay one tensor, and so are stored once
-            whole = entry.detach().full_tensor() if isinstance(entry, DTensor) else entry.detach()
+            whole = entry.full_tensor() if isinstance(entry, DTensor) else entry.detach()
             wholes[id(entry)] = whole.cpu() if writes else None
         weights[name] = wholes[id(entry)]
     if writes:

@@ -50,15 +50,15 @@ def _local_gradients_by_kind(parameters: Iterable[Tensor]) -> dict[tuple, list[T
     for parameter in parameters:
         if (gradient := parameter.grad) is None:
             continue
-        mesh, dims = None, ()
+        mesh, dims = None, []
         if isinstance(gradient, DTensor):
             if any(placement.is_partial() for placement in gradient.placements):
                 summed = [Replicate() if placement.is_partial() else placement for placement in gradient.placements]
                 gradient = parameter.grad = gradient.redistribute(placements=summed)
             mesh = gradient.device_mesh
-            dims = tuple(dim for dim, placement in enumerate(gradient.placements) if not placement.is_replicate())
+            dims = [dim for dim, placement in enumerate(gradient.placements) if not placement.is_replicate()]
         local = _torch.local_of(gradient)
-        kinds[mesh, dims, local.device, local.dtype].append(local)
+        kinds[mesh, tuple(dims), local.device, local.dtype].append(local)
     return kinds
 
 

@@ -35,7 +35,7 @@ def transport_for(group: ProcessGroup | None, device: torch.device, settings: Se
 
 def custom_transport(group: ProcessGroup, device: torch.device, all_gather: Any, reduce_scatter: Any) -> Transport:
     """A transport that calls the user's collectives; None stands for the usual one."""
-    return CollectiveTransport(CustomWire(_wire_for(group, device), all_gather, reduce_scatter), 0)
+    return CollectiveTransport(CustomWire(_wire_for(group, device), all_gather, reduce_scatter))
 
 
 def _open(group: ProcessGroup, device: torch.device, settings: Settings) -> Transport:

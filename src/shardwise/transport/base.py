@@ -50,7 +50,7 @@ class Transport(Protocol):
         """Prepare to gather `shards`. Their memory may move, so bind again after replacing any."""
 
     def reduce(self, gradients: Sequence[Tensor], packing: Packing, scale: float) -> Pending:
-        """This rank's shards of the gradients' sums over ranks, times `scale`, in `packing.dtype`."""
+        """This rank's shards of the gradients' sums over ranks, times `scale`, in `packing.result_dtype`."""
 
     def all_reduce(self, tensors: Sequence[Tensor], packing: Packing, scale: float) -> Pending:
         """The tensors' sums over ranks, times `scale`. `packing` describes them uncut."""

@@ -1,5 +1,6 @@
 """The gloo and NCCL transports: large tensors travel as they are, and small ones packed together."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -11,17 +12,18 @@ from shardwise.layout import Layout
 from shardwise.transport.arena import Arena, alias
 from shardwise.transport.base import Pending, Weights, WeightsSpec
 from shardwise.transport.packing import Packing
-from shardwise.transport.wires import Rows, Wait, Wire
+from shardwise.transport.wires import CustomWire, Rows, Wait, Wire
 
 
 class CollectiveTransport:
-    def __init__(self, wire: Wire, pack_below_bytes: int) -> None:
-        self.wire, self.pack_below_bytes = wire, pack_below_bytes
+    def __init__(self, wire: Wire, pack_below_bytes: int | None = None) -> None:
+        self.wire = wire
+        self.pack_below_bytes = wire.pack_below_bytes if pack_below_bytes is None else pack_below_bytes
         self.name, self.rank, self.size = wire.name, wire.group.rank(), wire.group.size()
         self._nearby_wires: dict[int, Wire] = {}
 
     def bind(self, shards: Sequence[Tensor], spec: WeightsSpec) -> Weights:
-        nearby = self._nearby_wire(spec.nearby) if spec.nearby and not self.wire.packs_everything else None
+        nearby = self._nearby_wire(spec.nearby) if spec.nearby and not isinstance(self.wire, CustomWire) else None
         return GatheredWeights(shards, spec, self.wire, self._count_unpacked(spec.layouts, spec.dtype), nearby)
 
     def reduce(self, gradients: Sequence[Tensor], packing: Packing, scale: float) -> Pending:
@@ -37,7 +39,8 @@ class CollectiveTransport:
             inputs.append(row.new_empty(self.size, rest))
             widths.append(rest)
             packing.pack(gradients[count:], inputs[-1], first=count)
-        wait = self.wire.reduce_scatter(list(row.split_with_sizes(widths)), inputs) if inputs else None
+        outputs = list(row.split_with_sizes(widths)) if count else [row]
+        wait = self.wire.reduce_scatter(outputs, inputs) if inputs else None
         return lambda: _finish(wait, row, packing, scale)
 
     def all_reduce(self, tensors: Sequence[Tensor], packing: Packing, scale: float) -> Pending:
@@ -49,8 +52,6 @@ class CollectiveTransport:
 
     def _count_unpacked(self, layouts: Sequence[Layout], dtype: torch.dtype) -> int:
         """How many of the leading tensors are worth a message of their own."""
-        if self.wire.packs_everything:
-            return 0
         for index, layout in enumerate(layouts):
             if layout.dim or layout.numel * dtype.itemsize < max(self.pack_below_bytes, 1):
                 return index
@@ -75,7 +76,15 @@ def _scale_early_if_needed(tensors: Sequence[Tensor], packing: Packing, scale: f
 def _finish(wait: Wait | None, row: Tensor, packing: Packing, scale: float) -> list[Tensor]:
     if wait:
         wait()
-    return packing.shards_in(row if scale == 1 else row.mul_(scale))
+    if row.dtype == packing.result_dtype:
+        return packing.shards_in(row if scale == 1 else row.mul_(scale))
+    return packing.shards_in((row * _factor(scale, packing.result_dtype, row.device)).to(packing.result_dtype))
+
+
+@functools.lru_cache(maxsize=64)
+def _factor(scale: float, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Multiplying by this scales and widens in one kernel."""
+    return torch.tensor([scale], dtype=dtype, device=device)
 
 
 class GatheredWeights:

@@ -19,7 +19,7 @@ class LocalTransport:
         return MappedWeights([shard.view(-1) for shard in shards], spec)
 
     def reduce(self, gradients: Sequence[Tensor], packing: Packing, scale: float) -> Pending:
-        results = [owned(gradient, packing.dtype) for gradient in gradients]
+        results = [owned(gradient, packing.result_dtype) for gradient in gradients]
         if scale != 1:
             _torch.foreach_mul_(results, scale)
         return lambda: results

@@ -18,8 +18,11 @@ class Packing:
     rank 1 | slot 1   | slot 1 |
     """
 
-    def __init__(self, layouts: Sequence[Layout], rank: int, dtype: torch.dtype) -> None:
-        self.layouts, self.rank, self.dtype = list(layouts), rank, dtype
+    def __init__(
+        self, layouts: Sequence[Layout], rank: int, dtype: torch.dtype, result_dtype: torch.dtype | None = None
+    ) -> None:
+        """A reduce sums in `dtype` and gives `result_dtype`, by default the same."""
+        self.layouts, self.dtype, self.result_dtype = list(layouts), dtype, result_dtype or dtype
         self.sizes = [layout.slot_numel for layout in layouts]
         self.offsets = [0, *itertools.accumulate(self.sizes)]
         self.width = self.offsets[-1]

@@ -68,7 +68,7 @@ class SharedMemoryTransport:
                 self._mailbox.collect("reducing gradients")
                 self._finish_last = lambda: None
                 weights = torch.full((self.size,), scale, dtype=packing.dtype, device="cpu")
-                results.extend(packing.shards_in(torch.mv(trays[:, row].T, weights)))
+                results.extend(packing.shards_in(torch.mv(trays[:, row].T, weights).to(packing.result_dtype)))
             return results
 
         self._finish_last = finish

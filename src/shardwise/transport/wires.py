@@ -1,5 +1,6 @@
 """The collectives behind `CollectiveTransport`, in the form that suits each backend."""
 
+import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -31,7 +32,7 @@ class Wire:
     """For any backend: all-gather, and all-to-all with a local sum."""
 
     name = "gloo"
-    packs_everything = False
+    pack_below_bytes = 1 << 18  # smaller tensors are cheaper to copy into one buffer than to send one by one
 
     def __init__(self, group: ProcessGroup) -> None:
         self.group = group
@@ -98,19 +99,20 @@ class NcclWire(Wire):
     """
 
     name = "nccl"
+    pack_below_bytes = 1 << 25  # a GPU copies this much in about the time that the host takes to queue one message
 
     def all_gather(self, buffers: Sequence[Rows]) -> Wait:
         return _torch.all_gather_many(self.group, [rows.flat for rows in buffers], [rows.mine for rows in buffers]).wait
 
     def reduce_scatter(self, outputs: list[Tensor], inputs: list[Tensor]) -> Wait:
-        work = _torch.reduce_scatter_many(self.group, outputs, inputs)
+        work = _torch.reduce_scatter_many(self.group, outputs, [tensor.view(-1) for tensor in inputs])
         return lambda: (work.wait(), inputs)  # holds the inputs until NCCL has read them
 
 
 class CustomWire(Wire):
     """The user's own all-gather or reduce-scatter, with PyTorch's interface, on buffers that it allocates."""
 
-    packs_everything = True
+    pack_below_bytes = sys.maxsize
 
     def __init__(self, default: Wire, all_gather: Any, reduce_scatter: Any) -> None:
         super().__init__(default.group)
