@@ -42,7 +42,7 @@ class GradientStore:
         self._dtype = wanted if wanted and compute_dtype.is_floating_point else compute_dtype
         self._stored_dtype = parameters[0].sharded.dtype
         self._rank_count = parameters[0].mesh.mesh.size()
-        self._plan = lru_cache(maxsize=8)(self._make_plan)
+        self._plan = lru_cache(maxsize=2)(self._make_plan)  # few, since a plan may keep a buffer
         self.unreduced: dict[int, Tensor] = {}  # by parameter index: whole gradients of this rank alone
         self._partly_reduced: dict[int, Tensor] = {}  # shards that have not yet been summed over replicas
 
@@ -54,8 +54,17 @@ class GradientStore:
         return bits(self.unreduced.keys() | self._partly_reduced.keys())
 
     def plain(self, indices: Sequence[int], gradients: Gradients) -> dict[int, Tensor]:
-        pairs = zip(indices, gradients, strict=True)
-        return {index: self._parameters[index].plain_gradient(found) for index, found in pairs if found is not None}
+        found = {index: gradient for index, gradient in zip(indices, gradients, strict=True) if gradient is not None}
+        for index, gradient in found.items():
+            # Detaching a view also lets a local reduce see that nothing else uses its memory.
+            if (
+                self._transport.size == 1
+                or type(gradient) is not Tensor
+                or gradient.is_sparse
+                or gradient.requires_grad
+            ):
+                found[index] = self._parameters[index].plain_gradient(gradient)
+        return found
 
     def add(self, gradients: dict[int, Tensor]) -> None:
         if self.unreduced:

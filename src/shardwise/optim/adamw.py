@@ -32,26 +32,26 @@ class AdamW(torch.optim.AdamW):
         return loss
 
     def _step_group(self, group: dict[str, Any]) -> None:
-        parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
-        if not parameters:
+        pairs = [(parameter, gradient) for parameter in group["params"] if (gradient := parameter.grad) is not None]
+        if not pairs:
             return
-        has_complex = any(parameter.is_complex() for parameter in parameters)
+        has_complex = any(parameter.is_complex() for parameter, _ in pairs)
         fused = group["fused"]
         if fused is None and group["foreach"] is None:
-            fused = not has_complex and parameters[0].device.type in _FUSED_DEVICES
+            fused = not has_complex and pairs[0][0].device.type in _FUSED_DEVICES
         steps_on_device = bool(fused or group["capturable"])
 
         local_of, rows, idle_steps = _torch.local_of, [], []
-        for parameter in parameters:
+        for parameter, gradient in pairs:
             state = self.state[parameter] or self._start_state(parameter, group["amsgrad"])
             local, step = local_of(parameter), state["step"]
-            if steps_on_device and step.device != local.device:  # new, or just loaded
+            if steps_on_device and step.is_cpu and not local.is_cpu:  # new, or just loaded
                 step = state["step"] = step.to(local.device)
             if not local.numel():
                 idle_steps.append(step)
                 continue
             moments = local_of(state["exp_avg"]), local_of(state["exp_avg_sq"]), state.get("max_exp_avg_sq")
-            rows.append((local, _local_gradient(parameter, local), *moments, step))
+            rows.append((local, _local_gradient(gradient, parameter, local), *moments, step))
 
         found_inf = getattr(self, "found_inf", None)  # this and grad_scale are set by GradScaler
         for step in idle_steps:
@@ -86,8 +86,7 @@ class AdamW(torch.optim.AdamW):
         return state
 
 
-def _local_gradient(parameter: Any, local: Tensor) -> Tensor:
-    gradient = parameter.grad
+def _local_gradient(gradient: Tensor, parameter: Any, local: Tensor) -> Tensor:
     if isinstance(gradient, DTensor):
         if _torch.spec_of(gradient) is not _torch.spec_of(parameter) and gradient.placements != parameter.placements:
             gradient = gradient.redistribute(placements=parameter.placements)  # such as a pending sum
@@ -95,4 +94,5 @@ def _local_gradient(parameter: Any, local: Tensor) -> Tensor:
     if gradient.is_sparse:
         raise RuntimeError("AdamW does not support sparse gradients; use torch.optim.SparseAdam for those.")
     # Fused kernels walk memory and ignore strides.
-    return gradient if gradient.stride() == local.stride() else torch.empty_like(local).copy_(gradient)
+    alike = (gradient.is_contiguous() and local.is_contiguous()) or gradient.stride() == local.stride()
+    return gradient if alike else torch.empty_like(local).copy_(gradient)

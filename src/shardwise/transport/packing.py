@@ -26,19 +26,38 @@ class Packing:
         self.sizes = [layout.slot_numel for layout in layouts]
         self.offsets = [0, *itertools.accumulate(self.sizes)]
         self.width = self.offsets[-1]
+        self._row: Tensor | None = None
         shapes = [layout.shard_shape(rank) for layout in layouts]
         strides = [torch.empty(shape, device="meta").stride() for shape in shapes]
         self._shard_views = list(zip(shapes, strides, self.offsets, strict=False))
         self._cut_by_rows = all(layout.shape and not layout.dim for layout in layouts)
+        self._fills_slots = self._cut_by_rows and all(0 < cut.numel == cut.padded_numel for cut in layouts)
 
     def pack(self, tensors: Sequence[Tensor], out: Tensor, first: int = 0) -> None:
         """Copy whole tensors, which are this packing's from `first` on, into the buffer `out`."""
+        if self._fills_slots and all(tensor.dtype is out.dtype for tensor in tensors):
+            ranks = out.size(0)  # the usual case, for which a plain `cat` takes half as long to launch on a GPU
+            torch.cat([tensor.reshape(ranks, -1) for tensor in tensors], 1, out=out)
+            return
         if not self._cut_by_rows:
             tensors = [_as_rows(*pair) for pair in zip(tensors, self.layouts[first:], strict=False)]
         if len({tensor.dtype for tensor in tensors}) > 1:
             tensors = [tensor.to(self.dtype) for tensor in tensors]
         if filled := [tensor for tensor in tensors if tensor.numel()]:
-            _torch.chunk_cat(filled, 0, len(out), out=out)
+            _torch.chunk_cat(filled, 0, out.size(0), out=out)
+
+    def new_row(self, device: torch.device) -> Tensor:
+        """Memory for a reduce's result.
+
+        On the CPU the last result's memory is reused once nothing refers to it, because fresh pages take three times
+        as long to fault in as the sum takes to compute. A GPU's allocator does this by itself.
+        """
+        if self._row is not None and _torch.is_sole_user_of_storage(self._row):
+            return self._row.detach()
+        row = torch.empty(self.width, dtype=self.dtype, device=device)
+        if row.is_cpu and self._row is None:
+            self._row = row.detach()
+        return row
 
     def shards_in(self, row: Tensor) -> list[Tensor]:
         """Views of this rank's shards in its row."""

@@ -1,5 +1,6 @@
 """The transport for CPU ranks on one host."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 
@@ -31,9 +32,10 @@ class SharedMemoryTransport:
 
     def __init__(self, mailbox: Mailbox) -> None:
         self._mailbox, self.rank, self.size = mailbox, mailbox.index, len(mailbox.ranks)
-        self._trays = [torch.empty(self.size, 0, dtype=torch.uint8, device="cpu")] * 2
+        self._trays: dict[int, Tensor] = {}  # by turn: a row of bytes per rank
         self._turn = 0
         self._finish_last: Callable[[], object] = lambda: None
+        self._unfinished: list[Tensor] | None = None  # where that reduce will put its results
 
     def bind(self, shards: Sequence[Tensor], spec: WeightsSpec) -> Weights:
         dtype = shards[0].dtype
@@ -58,33 +60,44 @@ class SharedMemoryTransport:
 
     def _sum(self, tensors: Sequence[Tensor], packing: Packing, scale: float, rows: int, row: int) -> Pending:
         self._finish_last()
-        trays = self._next_trays(rows * packing.width, packing.dtype).unflatten(1, (rows, packing.width))
-        packing.pack(tensors, trays[self.rank])
+        self._turn = 1 - self._turn
+        mine, terms = self._views(packing, rows, row)
+        packing.pack(tensors, mine)
         self._mailbox.post(STAGED)
         results: list[Tensor] = []
 
         def finish() -> list[Tensor]:
-            if self._finish_last is finish:
+            if self._unfinished is results:
                 self._mailbox.collect("reducing gradients")
-                self._finish_last = lambda: None
-                weights = torch.full((self.size,), scale, dtype=packing.dtype, device="cpu")
-                results.extend(packing.shards_in(torch.mv(trays[:, row].T, weights).to(packing.result_dtype)))
+                self._finish_last, self._unfinished = lambda: None, None
+                total = torch.mv(terms, _weights(self.size, scale, packing.dtype), out=packing.new_row(terms.device))
+                results.extend(packing.shards_in(total.to(packing.result_dtype)))
             return results
 
-        self._finish_last = finish
+        self._finish_last, self._unfinished = finish, results
         return finish
 
-    def _next_trays(self, numel: int, dtype: torch.dtype) -> Tensor:
-        self._turn, nbytes = 1 - self._turn, numel * dtype.itemsize
-        if self._trays[self._turn].size(1) < nbytes:
-            segment = self._new_segment(self.size * round_up(nbytes, ALIGNMENT_BYTES))
-            with torch.inference_mode(False):
-                self._trays[self._turn] = _tensor_over(segment, torch.uint8).view(self.size, -1)
-        return self._trays[self._turn][:, :nbytes].view(dtype)
+    def _views(self, packing: Packing, rows: int, row: int) -> tuple[Tensor, Tensor]:
+        """This rank's tray, and a matrix with a column per rank whose rows it must sum."""
+        nbytes = rows * packing.width * packing.dtype.itemsize
+        if self._turn not in self._trays or self._trays[self._turn].size(1) < nbytes:
+            segment = self._new_segment(self.size * round_up(max(nbytes, 1), ALIGNMENT_BYTES))
+            self._trays[self._turn] = _tensor_over(segment, torch.uint8).view(self.size, -1)
+        trays, width = self._trays[self._turn].view(packing.dtype), packing.width
+        gap = trays.size(1)
+        return (
+            trays.as_strided((rows, width), (width, 1), self.rank * gap),
+            trays.as_strided((width, self.size), (1, gap), row * width),
+        )
 
     def _new_segment(self, nbytes: int) -> torch.UntypedStorage:
         self._finish_last()
         return create_segment(nbytes, self._mailbox.share, self.rank == 0)
+
+
+@functools.lru_cache(maxsize=64)
+def _weights(size: int, scale: float, dtype: torch.dtype) -> Tensor:
+    return torch.full((size,), scale, dtype=dtype, device="cpu")
 
 
 def _tensor_over(storage: torch.UntypedStorage, dtype: torch.dtype) -> Tensor:
