@@ -16,7 +16,7 @@ from shardwise.channel import MAX_OUTSTANDING, MESSAGE_BYTES, open_channel
 from shardwise.engine.unit import unit_of
 from shardwise.layout import Layout
 from shardwise.settings import Settings
-from shardwise.transport import Packing, WeightsSpec, transport_for
+from shardwise.transport import Packing, Route, WeightsSpec, transport_for
 
 SHAPES = [((60, 9), 0), ((50, 7), 0), ((7, 3), 0), ((1,), 0), ((0, 4), 0), ((2, 6, 5), 1), ((5,), 0)]
 
@@ -42,8 +42,8 @@ def test_gathering_follows_the_shards(rank, dtype):
     ]
     weights = transport.bind(shards, WeightsSpec(layouts, dtype, this_device()))
     saved_view = None
-    for factor in (1, 2, 4):
-        weights.start()
+    for factor, route in zip((1, 2, 4), Route, strict=True):
+        weights.start(route)
         weights.wait()
         saved_view = weights.full[0].T if saved_view is None else saved_view  # as autograd keeps one
         assert_close([*weights.full, saved_view], [(w * factor).to(dtype) for w in (*wholes, wholes[0].T)])

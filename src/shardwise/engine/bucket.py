@@ -14,7 +14,7 @@ from shardwise.engine.gradients import GradientStore
 from shardwise.engine.link import Gradients, link
 from shardwise.engine.parameter import Exposure, ManagedParameter
 from shardwise.settings import Settings
-from shardwise.transport import WeightsSpec, custom_transport, transport_for
+from shardwise.transport import Route, WeightsSpec, custom_transport, transport_for
 
 if TYPE_CHECKING:
     from shardwise.engine.unit import Unit
@@ -126,8 +126,8 @@ class Bucket:
     def versions(self) -> list[int]:
         return [_torch.version_of(tensor) for tensor in (*self._shards, *self._locals)]
 
-    def start_gather(self, from_nearby: bool) -> None:
-        self.weights.start(from_nearby)
+    def start_gather(self, route: Route) -> None:
+        self.weights.start(route)
         self.fresh, self.has_nearby_copy, self.asked_in_round = True, False, 0
 
     def free(self, keep_nearby: bool = False) -> None:

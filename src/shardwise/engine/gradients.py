@@ -54,17 +54,8 @@ class GradientStore:
         return bits(self.unreduced.keys() | self._partly_reduced.keys())
 
     def plain(self, indices: Sequence[int], gradients: Gradients) -> dict[int, Tensor]:
-        found = {index: gradient for index, gradient in zip(indices, gradients, strict=True) if gradient is not None}
-        for index, gradient in found.items():
-            # Detaching a view also lets a local reduce see that nothing else uses its memory.
-            if (
-                self._transport.size == 1
-                or type(gradient) is not Tensor
-                or gradient.is_sparse
-                or gradient.requires_grad
-            ):
-                found[index] = self._parameters[index].plain_gradient(gradient)
-        return found
+        pairs = zip(indices, gradients, strict=True)
+        return {index: self._parameters[index].plain_gradient(found) for index, found in pairs if found is not None}
 
     def add(self, gradients: dict[int, Tensor]) -> None:
         if self.unreduced:

@@ -79,7 +79,7 @@ class ManagedParameter:
         return _torch.wrap(full, _torch.make_spec(*self._outer, self.sharded.shape, full.dtype))
 
     def plain_gradient(self, gradient: Tensor) -> Tensor:
-        """This rank's term of the gradient of the gathered tensor."""
+        """This rank's term of the gathered tensor's gradient, as a new tensor, so that sharing can be seen."""
         if isinstance(gradient, DTensor):
             assert self._outer is not None
             mesh, placements = self._outer

@@ -29,8 +29,9 @@ from shardwise.engine.unit import Unit
 from shardwise.errors import ShardwiseError
 from shardwise.mesh import job_table
 from shardwise.settings import Settings
+from shardwise.transport import Route
 
-_NEEDS_BINDING, _MAY_DIVERGE = 1, 2  # flags in the vote that opens a call
+_NEEDS_BINDING, _MAY_DIVERGE, _HOST_IS_SLOWER = 1, 2, 4  # flags in the vote that opens a call
 
 
 @dataclass(eq=False, slots=True)
@@ -323,7 +324,9 @@ class Schedule:
         return self._call
 
     def _begin(self, op: Op, subject: int, flags: int, tree: Tree) -> int:
-        flags = self._agreement.begin(op, subject, flags | (0 if tree.root.options.static_graph else _MAY_DIVERGE))
+        flags |= _MAY_DIVERGE * (not tree.root.options.static_graph) | _HOST_IS_SLOWER * self._traffic.host_is_slower
+        flags = self._agreement.begin(op, subject, flags)
+        self._traffic.route = Route.FEW_CALLS if flags & _HOST_IS_SLOWER else Route.FEW_COPIES
         self._agreement.static = not flags & _MAY_DIVERGE or len(self._agreement.channel.ranks) == 1
         return flags
 

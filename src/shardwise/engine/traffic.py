@@ -1,6 +1,7 @@
 """Gathers and reduces in flight: asks the other ranks for them, and carries out what was agreed."""
 
 import weakref
+from collections import deque
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ from shardwise.engine.bucket import Bucket
 from shardwise.engine.gradients import Reduction, bits
 from shardwise.engine.parameter import Exposure
 from shardwise.engine.unit import Unit
+from shardwise.transport import Route
 
 
 class Traffic:
@@ -28,6 +30,10 @@ class Traffic:
         self._lingering: list[Unit] = []
         self._reductions: list[tuple[Bucket, Reduction]] = []
         self._optimizer_steps: int | None = None
+        self.route = Route.FEW_CALLS  # agreed for each root call
+        self.host_is_slower = True  # than the GPU, in the last backward
+        self._device = device
+        self._reduces_reached: deque[torch.Event] = deque(maxlen=4)
 
     def hold(self, units: Sequence[Unit]) -> None:
         """Keep `units` from being freed until `release`."""
@@ -95,6 +101,9 @@ class Traffic:
         self.agreement.end()
         self._drain()
         self._free_extras()
+        if self._reduces_reached:  # if the GPU has kept up to within a few units, it has been waiting for the host
+            self.host_is_slower = self._reduces_reached[0].query()
+            self._reduces_reached.clear()
 
     def fail(self) -> None:
         """Tell the other ranks, and finish the collectives already agreed on, as they will."""
@@ -123,6 +132,8 @@ class Traffic:
 
     def reduce(self, bucket: int, sync: Sync, used: int) -> None:
         agreed = self.buckets[bucket]
+        if agreed.weights.needs_peers and self._device.type != "cpu":
+            self._reduces_reached.append(torch.accelerator.current_stream(self._device.index).record_event())
         # Earlier reductions move on a stage first, so each overlaps with a unit's backward and then frees its memory.
         self._reductions = [entry for entry in self._reductions if not self._step(*entry)]
         reduction = agreed.gradients.reduce(used, sync)
@@ -141,7 +152,7 @@ class Traffic:
     def _start_gather(self, bucket: Bucket, from_nearby: bool) -> None:
         unit = bucket.unit
         bucket.stamp = self._stamp(bucket) if unit.pinned or not unit.options.reshard_after_backward else None
-        bucket.start_gather(from_nearby)
+        bucket.start_gather(Route.NEARBY if from_nearby else self.route)
 
     def _stamp(self, bucket: Bucket) -> object:
         if self._optimizer_steps is None:  # fused and foreach optimizers leave DTensors' versions unchanged

@@ -11,14 +11,15 @@ from shardwise.channel import NoSharedMemory, open_mailbox
 from shardwise.errors import ShardwiseError
 from shardwise.mesh import job_table
 from shardwise.settings import Settings
-from shardwise.transport.base import Pending, Transport, Weights, WeightsSpec
+from shardwise.transport.base import Pending, Route, Transport, Weights, WeightsSpec
 from shardwise.transport.collective import CollectiveTransport
+from shardwise.transport.lanes import Lane, SideStream
 from shardwise.transport.local import LocalTransport
 from shardwise.transport.packing import Packing
 from shardwise.transport.shared_memory import SharedMemoryTransport
 from shardwise.transport.wires import CustomWire, GlooWire, NcclWire, Wire
 
-__all__ = ["Packing", "Pending", "Transport", "Weights", "WeightsSpec", "custom_transport", "transport_for"]
+__all__ = ["Packing", "Pending", "Route", "Transport", "Weights", "WeightsSpec", "custom_transport", "transport_for"]
 
 logger = logging.getLogger("shardwise")
 
@@ -35,7 +36,7 @@ def transport_for(group: ProcessGroup | None, device: torch.device, settings: Se
 
 def custom_transport(group: ProcessGroup, device: torch.device, all_gather: Any, reduce_scatter: Any) -> Transport:
     """A transport that calls the user's collectives; None stands for the usual one."""
-    return CollectiveTransport(CustomWire(_wire_for(group, device), all_gather, reduce_scatter))
+    return CollectiveTransport(CustomWire(_wire_for(group, device), all_gather, reduce_scatter), Lane())
 
 
 def _open(group: ProcessGroup, device: torch.device, settings: Settings) -> Transport:
@@ -49,7 +50,8 @@ def _open(group: ProcessGroup, device: torch.device, settings: Settings) -> Tran
             logger.info("Weights and gradients will travel over gloo, because %s.", reason)
     if forced not in (None, wire.name):
         raise ShardwiseError(f"SHARDWISE_TRANSPORT is {forced}, but {obstacle}. Unset it.")
-    return CollectiveTransport(wire, settings.pack_below_bytes)
+    lane = SideStream(device) if device.type != "cpu" and isinstance(wire, NcclWire) else Lane()
+    return CollectiveTransport(wire, lane, settings.pack_below_bytes)
 
 
 def _wire_for(group: ProcessGroup, device: torch.device) -> Wire:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from typing import Protocol
 
 import torch
@@ -11,6 +12,14 @@ from shardwise.layout import Layout
 from shardwise.transport.packing import Packing
 
 Pending = Callable[[], list[Tensor]]  # call it once to wait for the result
+
+
+class Route(Enum):
+    """Ways to gather. All give the same values, and all ranks must take the same one."""
+
+    FEW_COPIES = auto()  # the least work for the device
+    FEW_CALLS = auto()  # the least work for the host
+    NEARBY = auto()  # from what `free(keep_nearby=True)` kept on all ranks
 
 
 @dataclass(frozen=True)
@@ -31,8 +40,8 @@ class Weights(Protocol):
     needs_peers: bool
     """Whether all ranks must call `start` together."""
 
-    def start(self, from_nearby: bool = False) -> None:
-        """Begin to fill `full` from the shards, or from what `free(keep_nearby=True)` kept on all ranks."""
+    def start(self, route: Route = Route.FEW_COPIES) -> None:
+        """Begin to fill `full`."""
 
     def wait(self) -> None: ...
 

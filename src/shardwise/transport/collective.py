@@ -9,26 +9,37 @@ from torch import Tensor
 
 from shardwise import _torch
 from shardwise.layout import Layout
-from shardwise.transport.base import Pending, Weights, WeightsSpec
+from shardwise.transport.base import Pending, Route, Weights, WeightsSpec
 from shardwise.transport.gathered import GatheredWeights
+from shardwise.transport.lanes import Lane
 from shardwise.transport.packing import Packing
 from shardwise.transport.wires import CustomWire, Wait, Wire
 
 
 class CollectiveTransport:
-    def __init__(self, wire: Wire, pack_below_bytes: int | None = None) -> None:
-        self.wire = wire
-        self.pack_below_bytes = wire.pack_below_bytes if pack_below_bytes is None else pack_below_bytes
+    def __init__(self, wire: Wire, lane: Lane, pack_below_bytes: int | None = None) -> None:
+        self.wire, self._lane = wire, lane
+        self._pack_below = {
+            Route.FEW_COPIES: wire.pack_below_bytes if pack_below_bytes is None else pack_below_bytes,
+            Route.FEW_CALLS: wire.pack_below_bytes_for_host if pack_below_bytes is None else pack_below_bytes,
+        }
         self.name, self.rank, self.size = wire.name, wire.group.rank(), wire.group.size()
         self._nearby_wires: dict[int, Wire] = {}
 
     def bind(self, shards: Sequence[Tensor], spec: WeightsSpec) -> Weights:
         nearby = self._nearby_wire(spec.nearby) if spec.nearby and not isinstance(self.wire, CustomWire) else None
-        return GatheredWeights(shards, spec, self.wire, self._count_unpacked(spec.layouts, spec.dtype), nearby)
+        counts = {route: self._count_unpacked(spec.layouts, spec.dtype, route) for route in self._pack_below}
+        return GatheredWeights(shards, spec, self.wire, self._lane, counts, nearby)
 
     def reduce(self, gradients: Sequence[Tensor], packing: Packing, scale: float) -> Pending:
+        return self._lane.run(functools.partial(self._reduce, gradients, packing, scale))
+
+    def all_reduce(self, tensors: Sequence[Tensor], packing: Packing, scale: float) -> Pending:
+        return self._lane.run(functools.partial(self._all_reduce, tensors, packing, scale))
+
+    def _reduce(self, gradients: Sequence[Tensor], packing: Packing, scale: float) -> Pending:
         gradients, scale = _scale_early_if_needed(gradients, packing, scale)
-        count = self._count_unpacked(packing.layouts, packing.dtype)
+        count = self._count_unpacked(packing.layouts, packing.dtype, Route.FEW_COPIES)  # always, to round alike
         row = packing.new_row(gradients[0].device)
         inputs, widths = list(gradients[:count]), packing.sizes[:count]
         for index, (gradient, width) in enumerate(zip(inputs, widths, strict=True)):
@@ -43,17 +54,17 @@ class CollectiveTransport:
         wait = self.wire.reduce_scatter(outputs, inputs) if inputs else None
         return lambda: _finish(wait, row, packing, scale)
 
-    def all_reduce(self, tensors: Sequence[Tensor], packing: Packing, scale: float) -> Pending:
+    def _all_reduce(self, tensors: Sequence[Tensor], packing: Packing, scale: float) -> Pending:
         tensors, scale = _scale_early_if_needed(tensors, packing, scale)
         row = packing.new_row(tensors[0].device)
         packing.pack(tensors, row[None])
         wait = self.wire.all_reduce(row)
         return lambda: _finish(wait, row, packing, scale)
 
-    def _count_unpacked(self, layouts: Sequence[Layout], dtype: torch.dtype) -> int:
+    def _count_unpacked(self, layouts: Sequence[Layout], dtype: torch.dtype, route: Route) -> int:
         """How many of the leading tensors are worth a message of their own."""
         for index, layout in enumerate(layouts):
-            if layout.dim or layout.numel * dtype.itemsize < max(self.pack_below_bytes, 1):
+            if layout.dim or layout.numel * dtype.itemsize < max(self._pack_below[route], 1):
                 return index
         return len(layouts)
 

@@ -2,14 +2,16 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from shardwise import _torch
 from shardwise.transport.arena import Arena, alias
-from shardwise.transport.base import WeightsSpec
+from shardwise.transport.base import Route, WeightsSpec
+from shardwise.transport.lanes import Lane
 from shardwise.transport.packing import Packing
 from shardwise.transport.wires import Rows, Wait, Wire
 
@@ -18,26 +20,66 @@ _TYPE_OF_WIDTH = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64
 
 
 class GatheredWeights:
-    """The first `count` tensors are gathered in place; the rest pass through one staging buffer."""
-
     needs_peers = True
 
     def __init__(
-        self, shards: Sequence[Tensor], spec: WeightsSpec, wire: Wire, count: int, nearby: Wire | None
+        self,
+        shards: Sequence[Tensor],
+        spec: WeightsSpec,
+        wire: Wire,
+        lane: Lane,
+        unpacked_counts: Mapping[Route, int],
+        nearby: Wire | None,
     ) -> None:
-        self._wire, self._nearby_wire, self._shards = wire, nearby, list(shards)
+        self._nearby_wire, self._lane = nearby, lane
         self._wait: Wait | None = None
-        self._unpacks = False
         self._kept: Tensor | None = None
-        rank, layouts = wire.group.rank(), spec.layouts
-
-        self._arena = Arena([layout.padded_numel for layout in layouts], spec.dtype, spec.device, spec.nearby or 1)
+        self._arena = Arena([cut.padded_numel for cut in spec.layouts], spec.dtype, spec.device, spec.nearby or 1)
         parts = self._arena.parts
-        self.full = [alias(part[: cut.numel].view(cut.shape)) for part, cut in zip(parts, layouts, strict=True)]
-        self._buffers = [Rows(part, wire.group) for part in parts[:count]]
-        self._my_places = [layouts[index].shard_in(rows.mine, rank) for index, rows in enumerate(self._buffers)]
+        self.full = [alias(part[: cut.numel].view(cut.shape)) for part, cut in zip(parts, spec.layouts, strict=True)]
+        plans = {count: _Plan(shards, parts, spec, wire, count) for count in set(unpacked_counts.values())}
+        self._plans = {route: plans[count] for route, count in unpacked_counts.items()}
+        self._arena.free()
 
-        packing = Packing(layouts[count:], rank, spec.dtype)
+    def start(self, route: Route = Route.FEW_COPIES) -> None:
+        self.wait()
+        self._arena.allocate()
+        kept, self._kept = self._kept, None
+        if route is not Route.NEARBY:
+            self._wait = self._lane.run(self._plans[route].start)
+        elif self._nearby_wire and kept is not None:
+            self._wait = self._lane.run(partial(self._gather_from_nearby, self._nearby_wire, kept))
+        else:
+            self._wait = self._lane.run(self._plans[Route.FEW_COPIES].start)
+
+    def wait(self) -> None:
+        if self._wait is not None:
+            wait, self._wait = self._wait, None
+            wait()
+
+    def free(self, keep_nearby: bool = False) -> None:
+        self.wait()
+        keeps = keep_nearby and self._nearby_wire
+        self._kept = Rows(self._arena.flat, keeps.group).mine.clone() if keeps else None
+        self._arena.free()
+
+    def _gather_from_nearby(self, wire: Wire, kept: Tensor) -> Wait:
+        rows = Rows(self._arena.flat, wire.group)
+        rows.mine.copy_(kept)
+        return wire.all_gather([rows])
+
+
+class _Plan:
+    """The first `count` tensors are gathered in place, in `parts`; the rest pass through one staging buffer."""
+
+    def __init__(
+        self, shards: Sequence[Tensor], parts: Sequence[Tensor], spec: WeightsSpec, wire: Wire, count: int
+    ) -> None:
+        self._shards, self._wire, rank = list(shards), wire, wire.group.rank()
+        self._buffers = [Rows(part, wire.group) for part in parts[:count]]
+        self._my_places = [spec.layouts[index].shard_in(rows.mine, rank) for index, rows in enumerate(self._buffers)]
+
+        packing = Packing(spec.layouts[count:], rank, spec.dtype)
         self._staging = Arena([packing.width * wire.group.size()], spec.dtype, spec.device)
         staged = Rows(self._staging.parts[0], wire.group)
         self._my_places += packing.shards_in(staged.mine)
@@ -46,36 +88,17 @@ class GatheredWeights:
         copies = list(_unpacking_copies(staged.matrix, packing, parts[count:]))
         self._unpacked, self._packed = [target for target, _ in copies], [source for _, source in copies]
         self._staging.free()
-        self._arena.free()
 
-    def start(self, from_nearby: bool = False) -> None:
-        self.wait()
-        self._arena.allocate()
-        kept, self._kept = self._kept, None
-        if from_nearby and self._nearby_wire:
-            assert kept is not None
-            rows = Rows(self._arena.flat, self._nearby_wire.group)
-            rows.mine.copy_(kept)
-            self._wait, self._unpacks = self._nearby_wire.all_gather([rows]), False
-        elif self._buffers:
-            self._staging.allocate()
-            _torch.foreach_copy_(self._my_places, self._shards)
-            self._wait, self._unpacks = self._wire.all_gather(self._buffers), bool(self._packed)
+    def start(self) -> Wait:
+        self._staging.allocate()
+        _torch.foreach_copy_(self._my_places, self._shards)
+        return partial(self._finish, self._wire.all_gather(self._buffers) if self._buffers else lambda: None)
 
-    def wait(self) -> None:
-        if self._wait is None:
-            return
-        wait, self._wait = self._wait, None
-        wait()
-        if self._unpacks:
+    def _finish(self, arrive: Wait) -> None:
+        arrive()
+        if self._packed:
             _torch.foreach_copy_(self._unpacked, self._packed)
-            self._staging.free()
-
-    def free(self, keep_nearby: bool = False) -> None:
-        self.wait()
-        keeps = keep_nearby and self._nearby_wire
-        self._kept = Rows(self._arena.flat, keeps.group).mine.clone() if keeps else None
-        self._arena.free()
+        self._staging.free()
 
 
 def _unpacking_copies(staged: Tensor, packing: Packing, parts: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:

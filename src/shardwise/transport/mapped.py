@@ -6,7 +6,7 @@ from torch import Tensor
 
 from shardwise import _torch
 from shardwise.transport.arena import Arena, alias
-from shardwise.transport.base import WeightsSpec
+from shardwise.transport.base import Route, WeightsSpec
 
 
 class MappedWeights:
@@ -32,7 +32,7 @@ class MappedWeights:
                 self._targets.append(layout.by_rank(full) if layout.dim else full)
         self._arena.free()
 
-    def start(self, from_nearby: bool = False) -> None:
+    def start(self, route: Route = Route.FEW_COPIES) -> None:
         if self._targets:
             self._arena.allocate()
             _torch.foreach_copy_(self._targets, self._sources)

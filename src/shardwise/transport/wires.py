@@ -33,6 +33,7 @@ class Wire:
 
     name = "gloo"
     pack_below_bytes = 1 << 18  # smaller tensors are cheaper to copy into one buffer than to send one by one
+    pack_below_bytes_for_host = pack_below_bytes  # the same, when the host's time is all that counts
 
     def __init__(self, group: ProcessGroup) -> None:
         self.group = group
@@ -92,27 +93,23 @@ class GlooWire(Wire):
 
 
 class NcclWire(Wire):
-    """One coalesced call for all buffers.
-
-    It runs on NCCL's own stream, after what the current stream has queued so far; waiting makes the current stream
-    wait, not the host. All memory is allocated and freed on the current stream, so no other ordering is needed.
-    """
+    """One coalesced call for all buffers. Waiting for it makes the current stream wait, not the host."""
 
     name = "nccl"
-    pack_below_bytes = 1 << 25  # a GPU copies this much in about the time that the host takes to queue one message
+    pack_below_bytes_for_host = 1 << 25  # a GPU copies this much in the time that the host takes to queue a message
 
     def all_gather(self, buffers: Sequence[Rows]) -> Wait:
         return _torch.all_gather_many(self.group, [rows.flat for rows in buffers], [rows.mine for rows in buffers]).wait
 
     def reduce_scatter(self, outputs: list[Tensor], inputs: list[Tensor]) -> Wait:
-        work = _torch.reduce_scatter_many(self.group, outputs, [tensor.view(-1) for tensor in inputs])
+        work = _torch.reduce_scatter_many(self.group, outputs, list(map(torch.ravel, inputs)))
         return lambda: (work.wait(), inputs)  # holds the inputs until NCCL has read them
 
 
 class CustomWire(Wire):
     """The user's own all-gather or reduce-scatter, with PyTorch's interface, on buffers that it allocates."""
 
-    pack_below_bytes = sys.maxsize
+    pack_below_bytes = pack_below_bytes_for_host = sys.maxsize
 
     def __init__(self, default: Wire, all_gather: Any, reduce_scatter: Any) -> None:
         super().__init__(default.group)
