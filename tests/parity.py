@@ -59,5 +59,6 @@ def train_both(model, plain, loss=net_loss, steps=3, make_optimizer=sgd, replica
 
 
 def is_gathered(module):
-    """Whether the module's full weights take up memory. Only meaningful where gathering copies."""
-    return any(full.untyped_storage().nbytes() for bucket in unit_of(module).buckets for full in bucket.weights.full)
+    """Whether the module's full weights take up memory, or are on their way. Only meaningful where gathering copies."""
+    buckets = unit_of(module).buckets
+    return any(bucket.fresh or bucket.weights.full[0].untyped_storage().nbytes() for bucket in buckets)

@@ -69,7 +69,9 @@ def test_reducing_gives_scaled_sums(rank, dtype, everywhere):
 
     for step in range(4):  # several in flight at once
         pendings.append(
-            (transport.all_reduce if everywhere else transport.reduce)(gradients(step, rank), packing, 0.25)
+            (transport.all_reduce if everywhere else transport.reduce)(
+                gradients(step, rank), packing, 0.25, [Route.FEW_COPIES, Route.FEW_CALLS][step % 2]
+            )
         )
     for step, pending in enumerate(pendings):
         terms = zip(*(gradients(step, other) for other in range(transport.size)), strict=True)

@@ -48,6 +48,10 @@ class Layout:
     def padded_numel(self) -> int:
         return self.slot_numel * self.ranks
 
+    @cached_property
+    def is_even(self) -> bool:
+        return self.numel == self.padded_numel
+
     def rows(self, rank: int) -> range:
         """The indices along `dim` that `rank` owns; may be empty."""
         per_rank = self.slot_shape[self.dim]

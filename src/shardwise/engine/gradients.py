@@ -12,7 +12,7 @@ from shardwise.engine.agreement import Sync
 from shardwise.engine.link import Gradients, run_deferred_hooks
 from shardwise.engine.parameter import ManagedParameter
 from shardwise.layout import Layout
-from shardwise.transport import Packing, Transport
+from shardwise.transport import Packing, Route, Transport
 from shardwise.transport.packing import owned
 
 Reduction = Generator[None, None, dict[int, Tensor]]  # pauses while each collective runs
@@ -72,7 +72,7 @@ class GradientStore:
         self.unreduced.clear()
         self._partly_reduced.clear()
 
-    def reduce(self, used: int, sync: Sync, only: dict[int, Tensor] | None = None) -> Reduction:
+    def reduce(self, used: int, sync: Sync, route: Route, only: dict[int, Tensor] | None = None) -> Reduction:
         """Average the stored gradients, or `only` these, over ranks. Gives the shards that are complete."""
         plan = self._plan(used)
         source, earlier = (self.unreduced, self._partly_reduced) if only is None else (only, {})
@@ -80,7 +80,7 @@ class GradientStore:
         scale = 1 / (self._unit.options.divide_factor or self._rank_count)
         # Scaling is free in a stage that writes a new buffer anyway.
         scales_first = self._transport.size > 1 or not self._replicas
-        pending = self._transport.reduce(gradients, plan.across_shards, scale if scales_first else 1)
+        pending = self._transport.reduce(gradients, plan.across_shards, scale if scales_first else 1, route)
         scale = 1 if scales_first else scale
         del gradients
         if self._transport.size > 1:
@@ -94,7 +94,7 @@ class GradientStore:
             earlier.update(zip(plan.indices, shards, strict=True))
             return {}
         for replicas in self._replicas:
-            pending, scale = replicas.all_reduce(shards, plan.across_replicas, scale), 1
+            pending, scale = replicas.all_reduce(shards, plan.across_replicas, scale, route), 1
             del shards
             yield
             shards = pending()

@@ -92,7 +92,7 @@ class Traffic:
         self._drain()
         if not used:
             return {}
-        reduction = bucket.gradients.reduce(used, Sync.EVERYWHERE, only=gradients)
+        reduction = bucket.gradients.reduce(used, Sync.EVERYWHERE, self.route, only=gradients)
         while (shards := _advance(reduction)) is None:
             pass
         return shards
@@ -136,7 +136,7 @@ class Traffic:
             self._reduces_reached.append(torch.accelerator.current_stream(self._device.index).record_event())
         # Earlier reductions move on a stage first, so each overlaps with a unit's backward and then frees its memory.
         self._reductions = [entry for entry in self._reductions if not self._step(*entry)]
-        reduction = agreed.gradients.reduce(used, sync)
+        reduction = agreed.gradients.reduce(used, sync, self.route)
         if not self._step(agreed, reduction):
             self._reductions.append((agreed, reduction))
 

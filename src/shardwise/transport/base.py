@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import IntEnum, auto
 from typing import Protocol
 
 import torch
@@ -14,12 +14,12 @@ from shardwise.transport.packing import Packing
 Pending = Callable[[], list[Tensor]]  # call it once to wait for the result
 
 
-class Route(Enum):
-    """Ways to gather. All give the same values, and all ranks must take the same one."""
+class Route(IntEnum):
+    """Ways to gather or reduce. All give the same values, and all ranks must take the same one."""
 
     FEW_COPIES = auto()  # the least work for the device
     FEW_CALLS = auto()  # the least work for the host
-    NEARBY = auto()  # from what `free(keep_nearby=True)` kept on all ranks
+    NEARBY = auto()  # gather from what `free(keep_nearby=True)` kept on all ranks
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,8 @@ class Transport(Protocol):
     def bind(self, shards: Sequence[Tensor], spec: WeightsSpec) -> Weights:
         """Prepare to gather `shards`. Their memory may move, so bind again after replacing any."""
 
-    def reduce(self, gradients: Sequence[Tensor], packing: Packing, scale: float) -> Pending:
+    def reduce(self, gradients: Sequence[Tensor], packing: Packing, scale: float, route: Route) -> Pending:
         """This rank's shards of the gradients' sums over ranks, times `scale`, in `packing.result_dtype`."""
 
-    def all_reduce(self, tensors: Sequence[Tensor], packing: Packing, scale: float) -> Pending:
+    def all_reduce(self, tensors: Sequence[Tensor], packing: Packing, scale: float, route: Route) -> Pending:
         """The tensors' sums over ranks, times `scale`. `packing` describes them uncut."""

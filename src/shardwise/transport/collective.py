@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -18,38 +19,44 @@ from shardwise.transport.wires import CustomWire, Wait, Wire
 
 class CollectiveTransport:
     def __init__(self, wire: Wire, lane: Lane, pack_below_bytes: int | None = None) -> None:
-        self.wire, self._lane = wire, lane
+        self.wire = wire
+        self._lanes = {Route.FEW_COPIES: lane, Route.NEARBY: lane, Route.FEW_CALLS: Lane()}
         self._pack_below = {
             Route.FEW_COPIES: wire.pack_below_bytes if pack_below_bytes is None else pack_below_bytes,
             Route.FEW_CALLS: wire.pack_below_bytes_for_host if pack_below_bytes is None else pack_below_bytes,
         }
         self.name, self.rank, self.size = wire.name, wire.group.rank(), wire.group.size()
+        self._unpacked_counts: WeakKeyDictionary[Packing, int] = WeakKeyDictionary()
         self._nearby_wires: dict[int, Wire] = {}
 
     def bind(self, shards: Sequence[Tensor], spec: WeightsSpec) -> Weights:
         nearby = self._nearby_wire(spec.nearby) if spec.nearby and not isinstance(self.wire, CustomWire) else None
         counts = {route: self._count_unpacked(spec.layouts, spec.dtype, route) for route in self._pack_below}
-        return GatheredWeights(shards, spec, self.wire, self._lane, counts, nearby)
+        return GatheredWeights(shards, spec, self.wire, self._lanes, counts, nearby)
 
-    def reduce(self, gradients: Sequence[Tensor], packing: Packing, scale: float) -> Pending:
-        return self._lane.run(functools.partial(self._reduce, gradients, packing, scale))
+    def reduce(self, gradients: Sequence[Tensor], packing: Packing, scale: float, route: Route) -> Pending:
+        return self._lanes[route].run(functools.partial(self._reduce, gradients, packing, scale))
 
-    def all_reduce(self, tensors: Sequence[Tensor], packing: Packing, scale: float) -> Pending:
-        return self._lane.run(functools.partial(self._all_reduce, tensors, packing, scale))
+    def all_reduce(self, tensors: Sequence[Tensor], packing: Packing, scale: float, route: Route) -> Pending:
+        return self._lanes[route].run(functools.partial(self._all_reduce, tensors, packing, scale))
 
     def _reduce(self, gradients: Sequence[Tensor], packing: Packing, scale: float) -> Pending:
         gradients, scale = _scale_early_if_needed(gradients, packing, scale)
-        count = self._count_unpacked(packing.layouts, packing.dtype, Route.FEW_COPIES)  # always, to round alike
-        row = packing.new_row(gradients[0].device)
-        inputs, widths = list(gradients[:count]), packing.sizes[:count]
-        for index, (gradient, width) in enumerate(zip(inputs, widths, strict=True)):
-            if gradient.dtype != row.dtype or gradient.numel() != width * self.size or not gradient.is_contiguous():
-                inputs[index] = row.new_empty(self.size, width)
-                packing.pack([gradient], inputs[index], first=index)
+        if (count := self._unpacked_counts.get(packing)) is None:
+            # Whatever the route, so that sums always round alike.
+            count = self._unpacked_counts[packing] = self._count_unpacked(
+                packing.layouts, packing.dtype, Route.FEW_COPIES
+            )
+        row, dtype = packing.new_row(gradients[0].device), packing.dtype
+        inputs, widths = [], packing.sizes[:count]
+        for index, gradient in enumerate(gradients[:count]):
+            if gradient.dtype is dtype and packing.layouts[index].is_even:
+                inputs.append(gradient.ravel())
+            else:
+                inputs.append(self._packed([gradient], packing, index, widths[index]))
         if rest := packing.width - packing.offsets[count]:
-            inputs.append(row.new_empty(self.size, rest))
+            inputs.append(self._packed(gradients[count:], packing, count, rest))
             widths.append(rest)
-            packing.pack(gradients[count:], inputs[-1], first=count)
         outputs = list(row.split_with_sizes(widths)) if count else [row]
         wait = self.wire.reduce_scatter(outputs, inputs) if inputs else None
         return lambda: _finish(wait, row, packing, scale)
@@ -60,6 +67,11 @@ class CollectiveTransport:
         packing.pack(tensors, row[None])
         wait = self.wire.all_reduce(row)
         return lambda: _finish(wait, row, packing, scale)
+
+    def _packed(self, tensors: Sequence[Tensor], packing: Packing, first: int, width: int) -> Tensor:
+        buffer = tensors[0].new_empty(self.size, width, dtype=packing.dtype)
+        packing.pack(tensors, buffer, first)
+        return buffer.view(-1)
 
     def _count_unpacked(self, layouts: Sequence[Layout], dtype: torch.dtype, route: Route) -> int:
         """How many of the leading tensors are worth a message of their own."""
@@ -89,7 +101,8 @@ def _finish(wait: Wait | None, row: Tensor, packing: Packing, scale: float) -> l
         wait()
     if row.dtype == packing.result_dtype:
         return packing.shards_in(row if scale == 1 else row.mul_(scale))
-    return packing.shards_in((row * _factor(scale, packing.result_dtype, row.device)).to(packing.result_dtype))
+    scaled = row * _factor(scale, packing.result_dtype, row.device)
+    return packing.shards_in(scaled if scaled.dtype is packing.result_dtype else scaled.to(packing.result_dtype))
 
 
 @functools.lru_cache(maxsize=64)

@@ -27,30 +27,29 @@ class GatheredWeights:
         shards: Sequence[Tensor],
         spec: WeightsSpec,
         wire: Wire,
-        lane: Lane,
+        lanes: Mapping[Route, Lane],
         unpacked_counts: Mapping[Route, int],
         nearby: Wire | None,
     ) -> None:
-        self._nearby_wire, self._lane = nearby, lane
+        self._nearby_wire, self._lanes = nearby, lanes
         self._wait: Wait | None = None
         self._kept: Tensor | None = None
         self._arena = Arena([cut.padded_numel for cut in spec.layouts], spec.dtype, spec.device, spec.nearby or 1)
         parts = self._arena.parts
         self.full = [alias(part[: cut.numel].view(cut.shape)) for part, cut in zip(parts, spec.layouts, strict=True)]
-        plans = {count: _Plan(shards, parts, spec, wire, count) for count in set(unpacked_counts.values())}
+        plans = {count: _Plan(shards, self._arena, spec, wire, count) for count in set(unpacked_counts.values())}
         self._plans = {route: plans[count] for route, count in unpacked_counts.items()}
         self._arena.free()
 
     def start(self, route: Route = Route.FEW_COPIES) -> None:
         self.wait()
-        self._arena.allocate()
+        if route is not Route.FEW_CALLS:
+            self._arena.allocate()  # here, so that on a GPU it shares the activations' pool and not the side stream's
         kept, self._kept = self._kept, None
-        if route is not Route.NEARBY:
-            self._wait = self._lane.run(self._plans[route].start)
-        elif self._nearby_wire and kept is not None:
-            self._wait = self._lane.run(partial(self._gather_from_nearby, self._nearby_wire, kept))
+        if route is Route.NEARBY and self._nearby_wire and kept is not None:
+            self._wait = self._lanes[route].run(partial(self._gather_from_nearby, self._nearby_wire, kept))
         else:
-            self._wait = self._lane.run(self._plans[Route.FEW_COPIES].start)
+            self._wait = self._lanes[route].run((self._plans.get(route) or self._plans[Route.FEW_COPIES]).start)
 
     def wait(self) -> None:
         if self._wait is not None:
@@ -70,12 +69,11 @@ class GatheredWeights:
 
 
 class _Plan:
-    """The first `count` tensors are gathered in place, in `parts`; the rest pass through one staging buffer."""
+    """The first `count` tensors are gathered in place, in `arena`; the rest pass through one staging buffer."""
 
-    def __init__(
-        self, shards: Sequence[Tensor], parts: Sequence[Tensor], spec: WeightsSpec, wire: Wire, count: int
-    ) -> None:
+    def __init__(self, shards: Sequence[Tensor], arena: Arena, spec: WeightsSpec, wire: Wire, count: int) -> None:
         self._shards, self._wire, rank = list(shards), wire, wire.group.rank()
+        self._arena, self._any_in_place, parts = arena, count > 0, arena.parts
         self._buffers = [Rows(part, wire.group) for part in parts[:count]]
         self._my_places = [spec.layouts[index].shard_in(rows.mine, rank) for index, rows in enumerate(self._buffers)]
 
@@ -90,12 +88,15 @@ class _Plan:
         self._staging.free()
 
     def start(self) -> Wait:
+        if self._any_in_place:
+            self._arena.allocate()
         self._staging.allocate()
         _torch.foreach_copy_(self._my_places, self._shards)
         return partial(self._finish, self._wire.all_gather(self._buffers) if self._buffers else lambda: None)
 
     def _finish(self, arrive: Wait) -> None:
         arrive()
+        self._arena.allocate()
         if self._packed:
             _torch.foreach_copy_(self._unpacked, self._packed)
         self._staging.free()

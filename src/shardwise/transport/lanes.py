@@ -10,7 +10,7 @@ Start = Callable[[], Callable[[], Result]]  # begins the work, and returns what 
 
 
 class Lane:
-    """On the CPU the collective runs in the backend's threads, and the work after it when its result is needed."""
+    """The collective runs in the backend's own thread or stream, and the copies in the caller's."""
 
     def run(self, start: Start[Result]) -> Callable[[], Result]:
         """Returns what to call, once, when the result is needed."""
@@ -18,7 +18,7 @@ class Lane:
 
 
 class SideStream(Lane):
-    """On a GPU all of it is queued at once on a stream of its own, beside the arithmetic.
+    """All of it is queued at once on a GPU stream of its own, beside the arithmetic.
 
     The allocator needs no `record_stream`. Each run first waits for the calling stream, so it may reuse memory that
     stream has read. And what a run reads stays alive, in `start`, until the calling stream has waited for the run.

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from shardwise import _torch
-from shardwise.transport.base import Pending, Weights, WeightsSpec
+from shardwise.transport.base import Pending, Route, Weights, WeightsSpec
 from shardwise.transport.mapped import MappedWeights
 from shardwise.transport.packing import Packing, owned
 
@@ -18,7 +18,7 @@ class LocalTransport:
     def bind(self, shards: Sequence[Tensor], spec: WeightsSpec) -> Weights:
         return MappedWeights([shard.view(-1) for shard in shards], spec)
 
-    def reduce(self, gradients: Sequence[Tensor], packing: Packing, scale: float) -> Pending:
+    def reduce(self, gradients: Sequence[Tensor], packing: Packing, scale: float, route: Route) -> Pending:
         results = [owned(gradient, packing.result_dtype) for gradient in gradients]
         if scale != 1:
             _torch.foreach_mul_(results, scale)

@@ -31,7 +31,7 @@ class Packing:
         strides = [torch.empty(shape, device="meta").stride() for shape in shapes]
         self._shard_views = list(zip(shapes, strides, self.offsets, strict=False))
         self._cut_by_rows = all(layout.shape and not layout.dim for layout in layouts)
-        self._fills_slots = self._cut_by_rows and all(0 < cut.numel == cut.padded_numel for cut in layouts)
+        self._fills_slots = self._cut_by_rows and all(cut.numel and cut.is_even for cut in layouts)
 
     def pack(self, tensors: Sequence[Tensor], out: Tensor, first: int = 0) -> None:
         """Copy whole tensors, which are this packing's from `first` on, into the buffer `out`."""

@@ -11,7 +11,7 @@ from shardwise import _torch
 from shardwise.channel import MESSAGE_BYTES, Mailbox
 from shardwise.channel.segment import create_segment
 from shardwise.transport.arena import ALIGNMENT_BYTES, round_up
-from shardwise.transport.base import Pending, Weights, WeightsSpec
+from shardwise.transport.base import Pending, Route, Weights, WeightsSpec
 from shardwise.transport.mapped import MappedWeights
 from shardwise.transport.packing import Packing
 
@@ -52,10 +52,10 @@ class SharedMemoryTransport:
         self._mailbox.share(None)  # a fence: all shards are in place
         return MappedWeights(slots, spec)
 
-    def reduce(self, gradients: Sequence[Tensor], packing: Packing, scale: float) -> Pending:
+    def reduce(self, gradients: Sequence[Tensor], packing: Packing, scale: float, route: Route) -> Pending:
         return self._sum(gradients, packing, scale, rows=self.size, row=self.rank)
 
-    def all_reduce(self, tensors: Sequence[Tensor], packing: Packing, scale: float) -> Pending:
+    def all_reduce(self, tensors: Sequence[Tensor], packing: Packing, scale: float, route: Route) -> Pending:
         return self._sum(tensors, packing, scale, rows=1, row=0)
 
     def _sum(self, tensors: Sequence[Tensor], packing: Packing, scale: float, rows: int, row: int) -> Pending:

@@ -44,7 +44,7 @@ class Wire:
         return wait_all(works)
 
     def reduce_scatter(self, outputs: list[Tensor], inputs: list[Tensor]) -> Wait:
-        """Sum this rank's equal part of each contiguous input into the flat output."""
+        """Sum this rank's equal part of each flat input into its output."""
         sent = [tensor.view(self.group.size(), -1) for tensor in inputs]
         received = [torch.empty_like(tensor) for tensor in sent]
         pairs = zip(received, sent, strict=True)
@@ -102,7 +102,7 @@ class NcclWire(Wire):
         return _torch.all_gather_many(self.group, [rows.flat for rows in buffers], [rows.mine for rows in buffers]).wait
 
     def reduce_scatter(self, outputs: list[Tensor], inputs: list[Tensor]) -> Wait:
-        work = _torch.reduce_scatter_many(self.group, outputs, list(map(torch.ravel, inputs)))
+        work = _torch.reduce_scatter_many(self.group, outputs, inputs)
         return lambda: (work.wait(), inputs)  # holds the inputs until NCCL has read them
 
 
@@ -127,7 +127,7 @@ class CustomWire(Wire):
     def reduce_scatter(self, outputs: list[Tensor], inputs: list[Tensor]) -> Wait:
         if self._reduce_scatter is None:
             return self._default.reduce_scatter(outputs, inputs)
-        (output,), flat = outputs, inputs[0].view(-1)
+        (output,), (flat,) = outputs, inputs
         summed, sent = (_allocate_like(tensor, self._reduce_scatter) for tensor in (output, flat))
         work = self._reduce_scatter(summed, sent.copy_(flat), self.group, dist.ReduceOp.SUM, async_op=True)
         return lambda: (wait_all([work])(), output.copy_(summed), sent)
