@@ -231,7 +231,14 @@ def test_zero_grad_between_forward_and_backward(rank):
 @on_ranks(2)
 def test_the_roots_weights_can_be_used_after_its_forward(rank):
     model, plain = sharded_pair()
-    train_both(model, plain, lambda net, step, r: (net(random(3, 8, seed=r)) @ net.head.weight).square().mean())
+
+    def loss(net, step, index):
+        x = random(3, 8, seed=index).requires_grad_()
+        value = (net(x) @ net.head.weight).square().mean()
+        torch.autograd.grad(value, x, retain_graph=True)  # the weights must outlast this backward too
+        return value
+
+    train_both(model, plain, loss)
 
 
 class ReturnsView(Block):
@@ -248,6 +255,21 @@ class ReturnsWeight(Block):
 def test_outputs_that_are_views(rank):
     train_both(*sharded_pair(Net, ReturnsView), partial(net_loss, call=lambda block, x: block(x).add_(x)))
     train_both(*sharded_pair(Net, ReturnsWeight), partial(net_loss, call=lambda block, x: block(x) * x))
+
+
+class AddsALoss(Block):
+    def forward(self, x):
+        output = super().forward(x)
+        self.extra_loss = self.up(x).square().mean()
+        return output
+
+
+@on_ranks(2)
+def test_a_loss_computed_after_a_blocks_output(rank):
+    def loss(net, step, index):
+        return net_loss(net, step, index) + sum(block.extra_loss for block in net.blocks)
+
+    train_both(*sharded_pair(Net, AddsALoss), loss)
 
 
 @on_ranks(2)

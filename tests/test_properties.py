@@ -86,7 +86,8 @@ def test_all_ranks_act_alike_and_reduce_each_bucket_once(ranks):
 
     def play(index, steps, lag):
         agreement = Agreement(QueueChannel(queues, index), records[index])
-        agreement.begin(Op.BACKWARD, 0, 0)
+        agreement.prepare()
+        agreement.vote(Op.BACKWARD, 0, 0)
         for step in steps:
             agreement.propose(*(([step], []) if isinstance(step, Gather) else ([], [step])))
             agreement.settle(agreement.posted - lag)

@@ -88,6 +88,7 @@ def pass_as_parameter(tensor: Tensor) -> None:
 
 current_backward_id = torch._C._current_graph_task_id  # -1 outside a backward
 next_node_number = torch._C._autograd._get_sequence_nr
+backward_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph  # type: ignore[attr-defined]
 backward_will_run = torch._C._will_engine_execute_node  # type: ignore[attr-defined]
 backward_accumulates_everywhere = torch.autograd._is_checkpoint_valid  # false in `grad()` and `backward(inputs=)`
 

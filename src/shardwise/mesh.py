@@ -38,16 +38,21 @@ def start_process_group(device_type: str, **rendezvous: Any) -> None:
     if device_type == "cuda" and "LOCAL_RANK" in os.environ:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
     dist.init_process_group("cpu:gloo,cuda:nccl" if device_type == "cuda" else "gloo", **rendezvous)
+    job_table()["device type"] = device_type
 
 
-def default_mesh() -> DeviceMesh:
-    """All ranks in a line, on GPUs unless there are none or the process group is for the CPU only."""
-    device_type = default_device_type()
+def default_mesh(device_type: str | None = None) -> DeviceMesh:
+    """All ranks in a line, on the kind of device that the job was started for."""
     if not dist.is_initialized():
-        start_process_group(device_type)
-    elif dist.get_backend() == "gloo":
-        device_type = "cpu"
-    return init_device_mesh(device_type, (dist.get_world_size(),))
+        start_process_group(device_type or default_device_type())
+    table, device_type = job_table(), device_type or job_device_type()
+    if (key := ("mesh", device_type)) not in table:
+        table[key] = init_device_mesh(device_type, (dist.get_world_size(),))
+    return table[key]
+
+
+def job_device_type() -> str:
+    return job_table().get("device type") or default_device_type()
 
 
 def device_of(mesh: DeviceMesh) -> torch.device:

@@ -1,4 +1,4 @@
-"""Small messages between the hosts' processes, which never touch the accelerator."""
+"""Small messages between ranks, which never touch the accelerator."""
 
 import logging
 import secrets

@@ -90,13 +90,8 @@ class Agreement:
         self._in_call = self._out_of_step = False
         self._forget_call()
 
-    def begin(self, op: Op, subject: int, flags: int) -> int:
-        """Open a root call with a vote. This is also a fence."""
-        self.prepare()
-        return self.vote(op, subject, flags)
-
     def prepare(self) -> None:
-        """From here on, `fail` tells the other ranks."""
+        """Open a root call. From here on, `fail` tells the other ranks."""
         if self.lost:
             raise self.lost
         while self._out_of_step:

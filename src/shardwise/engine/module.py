@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule as TorchMarker
 
 from shardwise import _torch
-from shardwise.engine.calls import call_gathered
+from shardwise.engine.module_calls import call_gathered
 from shardwise.engine.parameter import Exposure
 from shardwise.engine.schedule import schedule_for
 from shardwise.engine.tree import tree_of
@@ -93,7 +93,7 @@ class FSDPModule(TorchMarker):
         if unit.is_root is False:
             raise ShardwiseError(f"reset_iter_state was called on {unit.name}; call it on the root module.")
         if unit.tree is not None:
-            schedule_for(unit.tree).abort()
+            schedule_for(unit.tree).calls.abort()
             for member in unit.tree.units:
                 member.free()
                 for bucket in member.buckets:

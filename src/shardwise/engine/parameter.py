@@ -69,6 +69,7 @@ class ManagedParameter:
         if (placed := self._at_rest(local)) is not local:
             torch.utils.swap_tensors(current, _torch.wrap_as_parameter(placed, self.spec, current.requires_grad))
         self.sharded = current
+        apply_rules_to(self)  # it may be a deep copy
         for table, attribute in self.tables:
             table[attribute] = current
 
@@ -86,7 +87,8 @@ class ManagedParameter:
             names = mesh.mesh_dim_names or [None] * mesh.ndim
             both = zip(names, gradient.placements, placements, strict=True)
             wanted = [found if name in self.mesh.names_in_whole else own for name, found, own in both]
-            gradient = gradient.detach().redistribute(placements=wanted).to_local()
+            with torch.no_grad():
+                gradient = gradient.redistribute(placements=wanted).to_local()
             gradient = getattr(gradient, "wait", lambda: gradient)()
         return (gradient.to_dense() if gradient.is_sparse else gradient).detach()
 

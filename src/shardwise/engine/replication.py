@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
@@ -12,7 +13,7 @@ from shardwise.engine.broadcast import broadcast
 from shardwise.engine.claiming import buffers_of, claim
 from shardwise.engine.module import become_unit, check_can_become_unit
 from shardwise.engine.unit import Options, Unit
-from shardwise.mesh import DataMesh, default_device_type, default_mesh, device_of
+from shardwise.mesh import DataMesh, default_mesh, device_of, job_device_type
 from shardwise.policies import MixedPrecisionPolicy
 
 Module = TypeVar("Module", bound=nn.Module)
@@ -62,10 +63,7 @@ def replicate(
     check_can_become_unit([module], "replicate")
     if device_mesh is not None and process_group is not None:
         raise ValueError("Give replicate either device_mesh or process_group, not both.")
-    if process_group is not None:
-        on_cpu = torch.distributed.get_backend(process_group) == "gloo"
-        device_mesh = DeviceMesh.from_group(process_group, "cpu" if on_cpu else default_device_type())
-    mesh = DataMesh(default_mesh() if device_mesh is None else device_mesh, shards=False)
+    mesh = DataMesh(_mesh_for(module, process_group) if device_mesh is None else device_mesh, shards=False)
     _check_ddp_arguments(ddp_arguments, device_of(mesh.mesh))
 
     syncs_buffers = broadcast_buffers is not False
@@ -82,6 +80,15 @@ def replicate(
         broadcast([parameter.sharded for parameter in unit.parameters], mesh)
         broadcast(buffers_of(unit) if syncs_buffers else [], mesh)
     return module
+
+
+def _mesh_for(module: nn.Module, group: ProcessGroup | None) -> DeviceMesh:
+    # As under DDP, a CPU model in a gloo job stays on the CPU even if the machine has GPUs.
+    over_gloo = dist.is_initialized() and dist.get_backend(group) == "gloo"
+    device_type = "cpu" if over_gloo and all(parameter.is_cpu for parameter in module.parameters()) else None
+    return (
+        default_mesh(device_type) if group is None else DeviceMesh.from_group(group, device_type or job_device_type())
+    )
 
 
 def _check_ddp_arguments(arguments: dict[str, Any], device: torch.device) -> None:

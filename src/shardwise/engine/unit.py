@@ -94,6 +94,14 @@ class Unit:
         choice = self.options.reshard_after_forward
         return None if isinstance(choice, bool) else choice
 
+    def followers(self, link: str, count: int) -> list["Unit"]:
+        """The units that came next last time, by `next_in_forward` or `next_in_backward`."""
+        chain, unit = [], self
+        while count and (unit := getattr(unit, link)) is not None:
+            chain.append(unit)
+            count -= 1
+        return chain
+
     def expose(self, exposure: Exposure) -> None:
         before, self.exposure = self.exposure, exposure
         if exposure is before:

@@ -1,5 +1,6 @@
 """Starting ranks on this machine."""
 
+import atexit
 import inspect
 from collections.abc import Callable
 from typing import TypeVar
@@ -69,4 +70,6 @@ def _run_in_this_rank(task: Callable[[], Result], ranks: int | None, device: str
         raise ValueError(f"{ranks} ranks were asked for, but torchrun started {dist.get_world_size()}. Drop one.")
     results: list = [None] * dist.get_world_size()
     dist.all_gather_object(results, task())
+    if starts_group:
+        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
     return results

@@ -8,7 +8,8 @@ from torch import Tensor
 
 from shardwise import _torch
 from shardwise.containers import find_tensors, map_tensors
-from shardwise.engine.schedule import Schedule, Use, schedule_for
+from shardwise.engine.root_calls import Use
+from shardwise.engine.schedule import Schedule, schedule_for
 from shardwise.engine.tree import tree_for_forward
 from shardwise.engine.unit import Unit
 
@@ -56,6 +57,10 @@ def _leave(schedule: Schedule, use: Use, is_root_call: bool, output: Any) -> Any
             output = map_tensors(lambda t: _cast(t.clone() if _is_part_of_weights(t, unit) else t, dtype), output)
             tensors = find_tensors(output)
         nodes = _entry_nodes(tensors, use.first_node) if torch.is_grad_enabled() else []
+        if nodes and max(map(_torch.node_number, nodes)) + 1 < _torch.next_node_number():
+            # Something computed after the outputs, such as an auxiliary loss, would run its backward before theirs.
+            output = map_tensors(lambda tensor: tensor.clone() if tensor.requires_grad else tensor, output)
+            nodes = _entry_nodes(find_tensors(output), use.first_node)
     except BaseException:
         schedule.abandon_forward(use, is_root_call)
         raise
