@@ -8,15 +8,17 @@ import torch
 import torch.distributed as dist
 from models import random, sharded_pair
 from parity import train_both
-from ranks import DEVICE, ONE_MODE, cpu_only, needs_gpu, on_ranks, run_on_ranks
+from ranks import DEVICE, ONE_MODE, cpu_only, mesh_of, needs_gpu, on_ranks, run_on_ranks
 from torch.testing import assert_close
 
 from shardwise import ShardwiseError
 from shardwise.channel import MAX_OUTSTANDING, MESSAGE_BYTES, open_channel
+from shardwise.engine.traffic import Traffic
 from shardwise.engine.unit import unit_of
 from shardwise.layout import Layout
 from shardwise.settings import Settings
 from shardwise.transport import Packing, Route, WeightsSpec, transport_for
+from shardwise.transport.lanes import SideStream
 
 SHAPES = [((60, 9), 0), ((50, 7), 0), ((7, 3), 0), ((1,), 0), ((0, 4), 0), ((2, 6, 5), 1), ((5,), 0)]
 
@@ -116,25 +118,51 @@ def test_a_transport_that_cannot_work_is_refused(rank):
         Settings.from_environment()
 
 
-@needs_gpu
-@pytest.mark.parametrize("delayed", ["compute", "nccl", "side stream"])
-@on_ranks(2)
-def test_results_survive_a_slow_stream(rank, delayed):
-    model, plain = sharded_pair()
+def sleep(*_):
+    torch.cuda._sleep(20_000_000)
 
-    def sleep(*_):
-        torch.cuda._sleep(20_000_000)
+
+def before_each_block(model, action):
+    for block in model.blocks:
+        block.down.register_forward_pre_hook(action)
+        block.down.register_full_backward_pre_hook(action)
+
+
+@needs_gpu
+@pytest.mark.parametrize("route", [Route.FEW_COPIES, Route.FEW_CALLS])
+@pytest.mark.parametrize("delayed", ["compute", "nccl", "side", "the user's own"])
+@on_ranks(2, 4, modes=ONE_MODE)
+def test_results_survive_a_slow_stream(rank, delayed, route):
+    model, plain = sharded_pair(mesh=mesh_of(replicate=dist.get_world_size() // 2, shard=2))
+    start_on_side_stream = SideStream.run
 
     def hold_up_nccl(*_):  # NCCL's stream waits for the stream that called it
         with torch.cuda.stream(torch.cuda.Stream()):
             sleep()
-            dist.all_reduce(torch.zeros(1, device=DEVICE), async_op=True)
+            for group in groups:
+                dist.all_reduce(torch.zeros(1, device=DEVICE), group=group, async_op=True)
 
-    for block in model.blocks:
-        block.down.register_forward_pre_hook(hold_up_nccl if delayed == "nccl" else sleep)
-        block.down.register_full_backward_pre_hook(hold_up_nccl if delayed == "nccl" else sleep)
+    def run_late(lane, start):
+        return start_on_side_stream(lane, lambda: sleep() or start())
+
+    groups = model.stem.weight.device_mesh.get_all_groups()
+    before_each_block(model, {"nccl": hold_up_nccl, "side": lambda *_: None}.get(delayed, sleep))
+    with (
+        mock.patch.object(Traffic, "route", property(lambda _: route, lambda *_: None), create=True),
+        mock.patch.object(SideStream, "run", run_late if delayed == "side" else start_on_side_stream),
+    ):
+        train_both(model, plain, steps=1)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream() if delayed == "the user's own" else None):
+            train_both(model, plain, steps=2)
+        torch.cuda.synchronize()
+
+
+@needs_gpu
+@on_ranks(2, modes=ONE_MODE)
+def test_a_busy_gpu_gets_the_route_with_fewer_copies(rank):
+    model, plain = sharded_pair()
     train_both(model, plain, steps=1)
-    torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream() if delayed == "side stream" else None):
-        train_both(model, plain)
-    torch.cuda.synchronize()
+    model.blocks[3].down.register_full_backward_pre_hook(lambda *_: torch.cuda._sleep(400_000_000))
+    train_both(model, plain, steps=2)
+    assert unit_of(model).tree.schedule._traffic.route is Route.FEW_COPIES
