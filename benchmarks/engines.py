@@ -10,6 +10,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import shardwise
 from benchmarks.model import Block
+from shardwise.engine.heap import keep_freed_memory
 
 LEARNING_RATE = 1e-4
 fused_adamw = partial(torch.optim.AdamW, lr=LEARNING_RATE, fused=True)
@@ -42,7 +43,14 @@ def ddp(model, mesh):
     if dtype := _compute_dtype(mesh):
         model.forward = torch.autocast("cuda", dtype)(model.forward)
     model = DistributedDataParallel(model, gradient_as_bucket_view=True, static_graph=True)
+    if dist.get_backend() == "fake":  # its all-reduce gives DDP no result
+        model.register_comm_hook(None, _keep_bucket)
     return model, fused_adamw(model.parameters())
+
+
+def _keep_bucket(state, bucket):
+    (future := torch.futures.Future()).set_result(bucket.buffer())
+    return future
 
 
 class FloorOptimizer:
@@ -62,6 +70,7 @@ class FloorOptimizer:
 
 
 def floor(model, mesh):
+    keep_freed_memory()  # as shardwise does, so that this stays a floor
     return model.to(_compute_dtype(mesh) or torch.float32), FloorOptimizer(model)
 
 

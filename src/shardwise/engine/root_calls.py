@@ -14,6 +14,7 @@ from shardwise.engine.agreement import Op
 from shardwise.engine.broadcast import broadcast
 from shardwise.engine.bucket import Bucket, OnGradients, group_parameters
 from shardwise.engine.claiming import buffers_of
+from shardwise.engine.heap import keep_freed_memory
 from shardwise.engine.parameter import Exposure
 from shardwise.engine.traffic import Traffic
 from shardwise.engine.tree import Tree, tree_of
@@ -164,6 +165,8 @@ class RootCalls:
     def _bind(self, tree: Tree) -> None:
         tree.check_alike(self._agreement.channel)
         settings = Settings.from_environment()
+        if tree.root.device.type == "cpu":
+            keep_freed_memory()
         with torch.inference_mode(False), torch.no_grad():
             for unit in tree.units:
                 unit.free()
