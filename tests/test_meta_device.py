@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from models import LM, MLP, MLPb, Net, build, lm_loss, random, shard
-from parity import assert_same_weights, train_both, whole
+from parity import assert_same_weights, train_both
 from ranks import DEVICE, ONE_MODE, mesh_of, on_ranks
 from torch import nn
 from torch.distributed import tensor as dtensor
@@ -89,6 +89,7 @@ class Initialized(Net):
         self.head.bias.data.uniform_(-1, 1)
         self.table.reset_parameters()
         self.table.weight.data[0] = 3.0
+        self.table.weight.data[2].mul_(2)
 
 
 @pytest.mark.parametrize("sizes", [{"dp": 4}, {"replicate": 2, "shard": 2}])
@@ -103,7 +104,8 @@ def test_initializing_gives_one_devices_values(rank, sizes):
         net.apply(lambda module: getattr(module, "reset_parameters", lambda: None)())
     assert_same_weights(model, plain)
     for row in (0, 3, -2):
-        assert torch.equal(whole(model.table.weight.detach()[row]), plain.table.weight[row])
+        assert torch.equal(model.table.weight.detach()[row].to_local(), plain.table.weight[row])
+        assert model.head.bias.detach()[row].item() == plain.head.bias[row].item()
     train_both(model, plain)
 
 

@@ -5,7 +5,6 @@ and some fused optimizers raise. The first two are changed only for tensors laid
 which takes in the scratch tensors of `trunc_normal_`.
 """
 
-import math
 import sys
 from typing import Any
 from weakref import WeakSet
@@ -13,7 +12,7 @@ from weakref import WeakSet
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
 
 from shardwise import _torch
 from shardwise.containers import find_tensors, map_tensors
@@ -80,27 +79,26 @@ def _any(operator: Any, args: tuple, kwargs: dict) -> Any:
 
 
 def _select(operator: Any, args: tuple, kwargs: dict) -> Any:
-    """Outside autograd, a row is a true view on the rank that owns it and minus infinity on the others.
-
-    Placed as a pending maximum, it reads as the right values, and `zero_`, `fill_` and `copy_` reach the parameter.
-    """
+    """Outside autograd, the rank that owns a row gets a true view of it, so that changes reach the parameter."""
     tensor, dim, index = args
-    if (torch.is_grad_enabled() and tensor.requires_grad) or not _is_ours(tensor) or not tensor.is_floating_point():
+    if (torch.is_grad_enabled() and tensor.requires_grad) or tensor.is_meta or not _is_ours(tensor):
         return _by_default_rules(operator, args, kwargs)
     mesh, local, (*replicas, cut) = tensor.device_mesh, _torch.local_of(tensor), tensor.placements
     simple = cut == Shard(dim % max(tensor.ndim, 1)) and all(placement == Replicate() for placement in replicas)
     if not simple or not -tensor.size(dim) <= index < tensor.size(dim):
         return _by_default_rules(operator, args, kwargs)
-    owner, place = divmod(index % tensor.size(dim), -(-tensor.size(dim) // mesh.size(mesh.ndim - 1)))
-    shape = [size for axis, size in enumerate(tensor.shape) if axis != cut.dim]
-    mine = owner == mesh.get_local_rank(mesh.ndim - 1)
-    row = local.select(dim, place) if mine else local.new_full(shape, -math.inf)
-    return _torch.wrap(row, _torch.make_spec(mesh, [*replicas, Partial("max")], shape, tensor.dtype))
+    group, shape = mesh.get_group(mesh.ndim - 1), [size for axis, size in enumerate(tensor.shape) if axis != cut.dim]
+    owner, place = divmod(index % tensor.size(dim), -(-tensor.size(dim) // group.size()))
+    row = local.select(dim, place) if owner == group.rank() else local.new_empty(shape)
+    sent = row.to(device_of(mesh)).contiguous()
+    dist.broadcast(sent, group=group, group_src=owner)
+    row = row if owner == group.rank() else row.copy_(sent)
+    return _torch.wrap(row, _torch.make_spec(mesh, [Replicate()] * mesh.ndim, shape, tensor.dtype))
 
 
 def _on_local_parts(operator: Any, args: tuple, kwargs: dict) -> Any:
     tensors = [tensor for tensor in find_tensors(args) if isinstance(tensor, DTensor)]
-    if any(placement.is_partial("sum") for tensor in tensors for placement in tensor.placements):
+    if any(placement.is_partial() for tensor in tensors for placement in tensor.placements):
         return _by_default_rules(operator, args, kwargs)
     result = operator(*map_tensors(_torch.local_of, args), **map_tensors(_torch.local_of, kwargs))
     return None if result is None else args[0]

@@ -26,7 +26,7 @@ def read_text(path: Path | None) -> Iterator[str]:
         with path.open(encoding="utf-8-sig") as file:
             while piece := file.read(PIECE_CHARACTERS) + file.readline(PIECE_CHARACTERS):
                 if "\0" in piece:
-                    raise UnicodeError
+                    raise InputError(f"{path} has NUL bytes, so it is not UTF-8 text. Save it as UTF-8, without them.")
                 is_blank = is_blank and piece.isspace()
                 yield piece
     except UnicodeError:
