@@ -201,3 +201,9 @@ def test_changes_after_sharding_are_refused(rank):
         model(random(3, 8))
     model.head.weight = kept
     train_both(model, plain)
+    model.head = nn.Linear(8, 5)
+    with pytest.raises(RuntimeError, match=r"'head\.\w+' was added after sharding"):
+        model(random(3, 8))
+    model.head, plain.head = pair(nn.Linear, 8, 5)
+    fully_shard(model.head)
+    train_both(model, plain)

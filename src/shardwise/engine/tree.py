@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Sequence
-from itertools import zip_longest
+from itertools import chain, zip_longest
 from typing import TYPE_CHECKING
 
 import torch
@@ -14,7 +14,7 @@ from shardwise import _torch
 from shardwise.channel import Channel
 from shardwise.engine.bucket import compute_dtype
 from shardwise.engine.claiming import managed_parameters_of
-from shardwise.engine.parameter import Exposure, Site
+from shardwise.engine.parameter import Exposure
 from shardwise.engine.unit import Unit, unit_of
 from shardwise.errors import ShardwiseError, name_ranks
 
@@ -23,8 +23,8 @@ if TYPE_CHECKING:
 
 
 class Tree:
-    def __init__(self, units: Sequence[Unit]) -> None:
-        self.units, self.root = list(units), units[0]
+    def __init__(self, units: Sequence[Unit], structure: "_Structure | None" = None) -> None:
+        self.units, self.root, self._structure = list(units), units[0], structure
         self.number = 0  # the same on all ranks; 0 until bound
         self.is_bound = False
         self.schedule: Schedule | None = None
@@ -41,6 +41,8 @@ class Tree:
 
     def needs_binding(self) -> bool:
         """Whether any parameter or its memory has been replaced. Raises if the model cannot run."""
+        if self._structure and self._structure.has_changed():
+            self._structure = _Structure(self.root)
         for unit in self.units:
             if unit.exposure is Exposure.GATHERED and not unit.users:
                 unit.expose(Exposure.SHARDS)
@@ -80,10 +82,7 @@ def tree_for_forward(unit: Unit) -> Tree:
     if unit.is_root is not None:
         assert unit.tree is not None
         return unit.tree
-    names: dict[nn.Module, str] = {}
-    for top in unit.modules:
-        for name, module in top.named_modules():
-            names.setdefault(module, name)
+    names = _module_names(unit)
     members: dict[Unit, list[str]] = {}
     for module, name in names.items():
         if member := unit_of(module):
@@ -93,8 +92,7 @@ def tree_for_forward(unit: Unit) -> Tree:
                     f"The sharded state has already been lazily initialized for {name}, by a forward of its own. "
                     "Run forward through the root module first."
                 )
-    _name_parameters(names, {site for member in members for site in member.ignored_sites})
-    tree = Tree(list(members))
+    tree = Tree(list(members), _Structure(unit))
     for member, own_names in members.items():
         member.is_root, member.module_fqn = member is unit, ", ".join(own_names)
         member.name = member.name if member is unit else f"'{member.module_fqn}'"
@@ -106,7 +104,33 @@ def tree_of(unit: Unit) -> Tree:
     return unit.tree or Tree([unit])
 
 
-def _name_parameters(names: dict[nn.Module, str], ignored: set[Site]) -> None:
+class _Structure:
+    """Names the parameters under a root, checks that all are managed, and notices when modules or parameters come."""
+
+    def __init__(self, root: Unit) -> None:
+        names = _module_names(root)
+        _name_parameters(names)
+        self._children = [_torch.child_table(module) for module in names]
+        self._parameters = [_torch.parameter_table(module) for module in names]
+        self._seen = self._look()
+
+    def has_changed(self) -> bool:
+        return self._look() != self._seen
+
+    def _look(self) -> object:
+        return [*chain.from_iterable(map(dict.values, self._children))], sum(map(len, self._parameters))
+
+
+def _module_names(unit: Unit) -> dict[nn.Module, str]:
+    names: dict[nn.Module, str] = {}
+    for top in unit.modules:
+        for name, module in top.named_modules():
+            names.setdefault(module, name)
+    return names
+
+
+def _name_parameters(names: dict[nn.Module, str]) -> None:
+    ignored = {site for unit in filter(None, map(unit_of, names)) for site in unit.ignored_sites}
     for module, prefix in reversed(names.items()):  # so that a tied parameter ends with its first name
         managed = managed_parameters_of(module)
         for attribute, parameter in reversed(_torch.parameter_table(module).items()):
