@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from ranks import DEVICE
 from torch import nn
 
-from shardwise import fully_shard
+from shardwise import ColwiseParallel, RowwiseParallel, fully_shard, parallelize_module
 
 _generator_lock = threading.Lock()
 
@@ -26,10 +26,20 @@ def pair(make, *args):
     return model, copy.deepcopy(model).to(DEVICE)
 
 
+def on_device(make, *args):
+    """As `pair`, for a model that nothing else will move."""
+    model, plain = pair(make, *args)
+    return model.to(DEVICE), plain
+
+
 def shard(*modules, **options):
     for module in modules:
         fully_shard(module, **options)
     return modules[-1]
+
+
+def split(mlp, mesh):
+    return parallelize_module(mlp, mesh, {"in_proj": ColwiseParallel(), "out_proj": RowwiseParallel()})
 
 
 def random(*shape, seed=0):
@@ -121,6 +131,11 @@ class Net(nn.Module):
         for index in range(len(self.blocks)) if route is None else route:
             x = call(self.blocks[index], x)
         return self.head(x)
+
+
+def split_blocks(net, mesh, **options):
+    plan = {"blocks.*.up": ColwiseParallel(**options), "blocks.*.down": RowwiseParallel(heads=options.get("heads"))}
+    return parallelize_module(net, mesh, plan)
 
 
 def sharded_pair(make=Net, *args, **options):

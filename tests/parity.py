@@ -7,7 +7,10 @@ from ranks import DEVICE
 from torch.distributed.tensor import DTensor
 from torch.testing import assert_close
 
+from shardwise.checkpoint.names import parameter_names
 from shardwise.engine.unit import unit_of
+
+ONE_REPLICA = (0, 1)  # all ranks work on the same batch
 
 
 def whole(tensor):
@@ -17,7 +20,7 @@ def whole(tensor):
 
 
 def matched(model, plain):
-    assert [name for name, _ in model.named_parameters()] == [name for name, _ in plain.named_parameters()]
+    assert list(parameter_names(model).values()) == [name for name, _ in plain.named_parameters()]
     return zip(model.parameters(), plain.parameters(), strict=True)
 
 

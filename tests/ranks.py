@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from torch._subclasses import FakeTensorMode
 from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import _redistribute
 
 from shardwise.launcher import RankPool
 from shardwise.mesh import job_table
@@ -86,11 +87,19 @@ def mesh_of(device=DEVICE, **sizes):
     return table[key]
 
 
+def line():
+    """All ranks as one tensor-parallel group."""
+    return mesh_of(tp=dist.get_world_size())
+
+
 def _run_on_threads(size, body):
     from torch.testing._internal.distributed import multi_threaded_pg as threaded
 
     with FakeTensorMode():  # in a CUDA build with no GPU, the first thread to do this must outlive all others
         pass
+    # PyTorch tells threads' meshes apart by thread id, and an id may have been another rank's in an earlier test.
+    _redistribute._gen_transform_infos.cache_clear()
+    _redistribute.clear_redistribute_planner_cache()
     store, results, errors = dist.HashStore(), [None] * size, []
 
     def run(rank):

@@ -2,24 +2,26 @@
 
 import pytest
 import torch
-from models import LM, Block, lm_loss, pair, random, tokens
-from parity import train_both
-from ranks import ONE_MODE, on_ranks
+from models import LM, Block, Net, build, lm_loss, pair, random, tokens
+from parity import ONE_REPLICA, assert_same_weights, train_both
+from ranks import ONE_MODE, mesh_of, on_ranks
 from torch import nn
+from torch.distributed.tensor import Shard
 
 from shardwise import auto_shard, fully_shard
+from shardwise.tensor_parallel.plans import choose_plan
 
 
 def unit_names(model):
     return [name for name, module in model.named_modules() if fully_shard.state(module)]
 
 
-def tiny_transformer(kind):
+def tiny_transformer(kind, changes=None):
     import transformers
 
     sizes = {"vocab_size": 8, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
     no_special_tokens = {"bos_token_id": None, "eos_token_id": None}
-    config = transformers.AutoConfig.for_model(kind, **sizes, **no_special_tokens, intermediate_size=24)
+    config = transformers.AutoConfig.for_model(kind, **{**sizes, **no_special_tokens, "intermediate_size": 24, **(changes or {})})
     return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
 
 
@@ -52,3 +54,90 @@ def test_plain_models_are_cut_at_their_containers(rank):
     model, plain = pair(LM)  # its blocks are too small to be worth it
     assert unit_names(auto_shard(model)) == [""]
     train_both(model, plain, lm_loss)
+
+
+def causal_loss(net, step, replica):
+    return net(ids := tokens(10 * step + replica), labels=ids).loss
+
+
+NINE_HEADS = {"hidden_size": 36, "num_attention_heads": 9, "num_key_value_heads": 3, "tie_word_embeddings": True}
+ONE_KEY_HEAD = {"num_key_value_heads": 1, "head_dim": 8, "pad_token_id": 0}
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "split_by_rows"),
+    [
+        ("llama", NINE_HEADS, "model.layers.0.self_attn.o_proj"),
+        ("gpt2", {"hidden_size": 12, "num_attention_heads": 3}, "transformer.h.0.attn.c_proj"),
+        ("gpt2", {}, "transformer.h.0.mlp.c_proj"),
+        ("qwen3", {"num_key_value_heads": 2, "head_dim": 4}, "model.layers.0.self_attn.o_proj"),
+        ("gemma2", ONE_KEY_HEAD, "model.embed_tokens"),
+        ("phi3", {"pad_token_id": 0}, "model.layers.0.mlp.down_proj"),
+    ],
+)
+@on_ranks(2, 4, modes=ONE_MODE)
+def test_hugging_face_models_are_split_by_their_plans(rank, kind, changes, split_by_rows):
+    model, plain = pair(tiny_transformer, kind, changes)
+    auto_shard(model, tensor_parallel=2)
+    assert type(model.get_submodule(split_by_rows).forward).__name__ == "RowForward"
+    train_both(model, plain, causal_loss, replica=(rank // 2, torch.distributed.get_world_size() // 2))
+    options = {"max_new_tokens": 2 + rank // 2, "do_sample": False}
+    assert torch.equal(model.generate(tokens(rank // 2), **options), plain.generate(tokens(rank // 2), **options))
+
+
+class Wired(nn.Module):
+    def __init__(self, wiring):
+        super().__init__()
+        self.a, self.b, self.c, self.wiring = nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 8), wiring
+
+    def forward(self, x):
+        return self.wiring(self, x)
+
+
+WIRINGS = {
+    "gated": (lambda m, x: m.c(torch.nn.functional.silu(m.a(x)) * m.b(x)), "CCR"),
+    "a chain": (lambda m, x: m.c(m.b(m.a(x).relu()).relu()), "CRG"),
+    "features mix": (lambda m, x: m.c(m.b(m.a(x).softmax(-1)).flip(-1)), "GGG"),
+    "the hidden value escapes": (lambda m, x: m.b(hidden := m.a(x)) + hidden, "GGG"),
+    "a whole value joins": (lambda m, x: m.b(m.a(x) + x), "GGG"),
+    "a layer runs twice": (lambda m, x: m.b(m.a(x)) + m.a(x), "GGG"),
+    "the data decides": (lambda m, x: m.b(m.a(x)) if x.sum() > 0 else m.a(x), "GGG"),
+}
+
+
+@pytest.mark.parametrize("wiring", WIRINGS)
+@on_ranks(2, modes=ONE_MODE)
+def test_other_models_get_a_plan_that_is_right_for_their_forward(rank, wiring):
+    function, expected = WIRINGS[wiring]
+    model, plain = pair(Net, lambda: Wired(function), 2)
+    styles = [choose_plan(model)[f"blocks.0.{name}"] for name in "abc"]
+    letters = [type(s).__name__[0] if Shard(-1) in (*s.input_layouts, *s.output_layouts) else "G" for s in styles]
+    assert "".join(letters) == expected
+    train_both(auto_shard(model, tensor_parallel=2), plain, replica=ONE_REPLICA)
+
+
+@on_ranks(4, modes=ONE_MODE)
+def test_a_tensor_parallel_group_starts_from_its_first_ranks_weights(rank):
+    model, plain = build(LM, seed=rank % 2), pair(LM)[1]
+    assert_same_weights(auto_shard(model, tensor_parallel=2, mesh=mesh_of(dp=2, tp=2)), plain)
+    train_both(model, plain, lm_loss, replica=(rank // 2, 2))
+
+
+@on_ranks(2, modes=ONE_MODE)
+def test_a_model_can_state_its_plan(rank):
+    model, plain = pair(Net)
+    model.tp_plan = {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}
+    train_both(auto_shard(model, tensor_parallel=2), plain, replica=ONE_REPLICA)
+    assert [p.device_mesh.ndim for p in (model.stem.weight, model.blocks[0].up.weight)] == [1, 2]
+
+
+@on_ranks(2, modes=ONE_MODE)
+def test_bad_tensor_parallel_sizes_are_refused(rank):
+    for model, options, message in [
+        (Net(), {"tensor_parallel": 3}, "do not divide into groups of 3"),
+        (Net(), {"tensor_parallel": 0}, "positive number"),
+        (Net(), {"tensor_parallel": 2, "mesh": mesh_of(dp=2)}, "needs named dimensions"),
+        (nn.LayerNorm(4), {"tensor_parallel": 2}, "no layer to split"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            auto_shard(model, **options)

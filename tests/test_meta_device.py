@@ -5,13 +5,15 @@ import re
 import pytest
 import torch
 import torch.distributed as dist
-from models import LM, MLP, MLPb, Net, build, lm_loss, random, shard
+from models import LM, MLP, MLPb, Net, build, lm_loss, random, shard, split, split_blocks
 from parity import assert_same_weights, train_both
 from ranks import DEVICE, ONE_MODE, mesh_of, on_ranks
 from torch import nn
 from torch.distributed import tensor as dtensor
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 from torch.testing import assert_close
+
+from shardwise import ColwiseParallel, RowwiseParallel, parallelize_module
 
 
 def sharded_on_meta(width, mesh=None):
@@ -31,6 +33,21 @@ def reset(model):
 @on_ranks(4, threads=True)
 def test_meta_1_and_3_shard_then_give_memory(rank, width, explicit_mesh):
     model = sharded_on_meta(width, mesh_of(dp=4) if explicit_mesh else None)
+    check_given_memory(model, random(4, width, seed=rank))
+
+
+@pytest.mark.parametrize("width", [8, 3])
+@on_ranks(4, threads=True)
+def test_meta_2_and_3_split_and_shard_then_give_memory(rank, width):
+    grid = mesh_of(dp=2, tp=2)
+    with torch.device("meta"):
+        model = split(MLPb(width), grid["tp"])
+        assert all(parameter.is_meta for parameter in model.parameters())
+        shard(model.in_proj, model.out_proj, model, mesh=grid["dp"])
+    check_given_memory(model, random(4, width, seed=rank // 2))
+
+
+def check_given_memory(model, batch):
     assert all(parameter.is_meta for parameter in model.parameters())
     model.to_empty(device=DEVICE)
     assert all(parameter.device.type == DEVICE for parameter in model.parameters())
@@ -40,7 +57,7 @@ def test_meta_1_and_3_shard_then_give_memory(rank, width, explicit_mesh):
     reset(model)
     for local in (*(parameter.to_local() for parameter in model.parameters()), *model.buffers()):
         assert not local.numel() or not (local == 1337).all()
-    model(random(4, width, seed=rank)).sum().backward()
+    model(batch).sum().backward()
     optimizer.step()
     assert all(optimizer.state[parameter]["step"] == 1 for parameter in model.parameters())
 
@@ -107,6 +124,22 @@ def test_initializing_gives_one_devices_values(rank, sizes):
         assert torch.equal(model.table.weight.detach()[row].to_local(), plain.table.weight[row])
         assert model.head.bias.detach()[row].item() == plain.head.bias[row].item()
     train_both(model, plain)
+
+
+@pytest.mark.parametrize("style", [ColwiseParallel, RowwiseParallel])
+@pytest.mark.parametrize("shards", [False, True])
+@on_ranks(4, modes=ONE_MODE)
+def test_initializing_a_split_model_gives_one_devices_values(rank, style, shards):
+    grid = mesh_of(dp=2, tp=2)
+    with torch.device("meta"):
+        model = split_blocks(Initialized(), grid["tp"])
+    parallelize_module(model, grid["tp"], {"table": style()})
+    (shard(*model.blocks, model, mesh=grid["dp"]) if shards else model).to_empty(device=DEVICE)
+    plain = Initialized().to(DEVICE)
+    for net in (model, plain):
+        torch.manual_seed(7)
+        net.apply(lambda module: getattr(module, "reset_parameters", lambda: None)())
+    assert_same_weights(model, plain)
 
 
 @on_ranks(2, modes=ONE_MODE)

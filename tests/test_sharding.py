@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.distributed as dist
-from models import LM, MLP, MLPb, Net, build, lm_loss, pair, random, shard, sharded_pair, stack
+from models import LM, MLP, MLPb, Net, build, lm_loss, pair, random, shard, sharded_pair, split, stack
 from parity import train_both, whole
 from ranks import DEVICE, ONE_MODE, mesh_of, needs_gpu, on_ranks
 from torch import nn
@@ -20,7 +20,7 @@ import shardwise
 from shardwise import fully_shard
 
 
-def split(mlp, mesh):
+def split_by_pytorch(mlp, mesh):
     plan = {"in_proj": ColwiseParallel(), "out_proj": RowwiseParallel()}
     return parallelize_module(mlp, mesh, plan, src_data_rank=None)
 
@@ -32,8 +32,19 @@ def test_init_1_everything_moves_to_the_device(rank):
     assert [tensor.device for tensor in (*model.parameters(), *model.buffers())] == [device] * 5
 
 
+@on_ranks(4, threads=True)
+def test_init_2_splitting_moves_only_what_it_splits(rank):
+    grid, device = mesh_of(dp=2, tp=2), torch.empty(0, device=DEVICE).device
+    model = split(build(MLPb, 8), grid["tp"])
+    assert all(isinstance(p, DTensor) and p.to_local().device == device for p in model.parameters())
+    assert model.buffer.is_cpu
+    fully_shard(model, mesh=grid["dp"])
+    assert all(p.device == p.to_local().device == device for p in model.parameters())
+    assert model.buffer.device == device
+
+
 @needs_gpu
-@on_ranks(4, modes=ONE_MODE)
+@on_ranks(4, modes=ONE_MODE, threads=True)
 def test_init_3_meshes_of_different_types_are_refused(rank):
     model = split(build(MLPb, 8), mesh_of("cpu", dp=2, tp=2)["tp"])
     with pytest.raises(ValueError, match=r"mesh of the same type.*cpu for DTensor and cuda for FSDP"):
@@ -65,8 +76,9 @@ def test_init_5_parameters_become_row_chunks(rank, shares_a_layer):
         assert torch.equal(parameter.to_local(), chunks[rank] if rank < len(chunks) else original[:0])
 
 
+@pytest.mark.parametrize("split", [split, split_by_pytorch])
 @on_ranks(4, threads=True)
-def test_init_6_split_parameters_are_sharded_again(rank):
+def test_init_6_split_parameters_are_sharded_again(rank, split):
     grid, (model, plain) = mesh_of(dp=2, tp=2), pair(MLP, 9, 3)
     fully_shard(split(model, grid["tp"]), mesh=grid["dp"])
     strided = (_StridedShard(0, split_factor=2), Shard(0))
@@ -126,7 +138,7 @@ def test_init_8_replicas_can_differ_and_be_broadcast(rank, after_a_forward):
 @on_ranks(4)
 def test_a_model_split_by_pytorch_trains(rank):
     grid, (model, plain) = mesh_of(dp=2, tp=2), pair(stack, 2)
-    shard(*(split(block, grid["tp"]) for block in model), model, mesh=grid["dp"])
+    shard(*(split_by_pytorch(block, grid["tp"]) for block in model), model, mesh=grid["dp"])
     train_both(model, plain, replica=(rank // 2, 2))
 
 

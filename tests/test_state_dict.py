@@ -5,9 +5,9 @@ import io
 
 import pytest
 import torch
-from models import LM, MLP, Net, build, net_loss, pair, random, shard, sharded_pair
+from models import LM, MLP, Net, build, net_loss, pair, random, shard, sharded_pair, split, stack
 from parity import assert_same_weights, train_both
-from ranks import DEVICE, on_ranks
+from ranks import DEVICE, mesh_of, on_ranks
 from torch import nn
 from torch.distributed import checkpoint
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
@@ -31,18 +31,35 @@ def test_state_1_and_2_entries_alias_the_shards_and_load_in_place(rank, reshard,
     for width, sizes, model in nested_models(reshard_after_forward=reshard):
         if after_a_step:
             model(random(2, width)).sum().backward()
-        state, parameters = model.state_dict(), dict(model.named_parameters())
-        assert list(state) == list(parameters)
-        for (name, parameter), size in zip(parameters.items(), sizes, strict=True):
-            assert isinstance(state[name], DTensor) and isinstance(parameter, nn.Parameter) and parameter.size() == size
-            assert state[name].to_local().data_ptr() == parameter.to_local().data_ptr()
+        check_entries(rank, model, sizes)
 
-        before = {name: (p.to_local().clone(), p.to_local().data_ptr()) for name, p in parameters.items()}
-        changed = {name: entry.clone().fill_(42 + rank) for name, entry in state.items()}
-        assert all(torch.equal(p.to_local(), before[name][0]) for name, p in model.named_parameters())
-        model.load_state_dict(changed)
-        for name, parameter in model.named_parameters():
-            assert (parameter.to_local() == 42 + rank).all() and parameter.to_local().data_ptr() == before[name][1]
+
+@pytest.mark.parametrize("after_a_step", [False, True])
+@on_ranks(2, 4)
+def test_state_4_the_same_holds_for_a_split_model(rank, after_a_step):
+    grid = mesh_of(dp=2, tp=torch.distributed.get_world_size() // 2)
+    for width in (2, 3, 4, 5):
+        model = build(stack, 3, width)
+        sizes = [parameter.size() for parameter in model.parameters()]
+        shard(*(split(block, grid["tp"]) for block in model), model, mesh=grid["dp"])
+        if after_a_step:
+            model(random(2, width)).sum().backward()
+        check_entries(rank, model, sizes)
+
+
+def check_entries(rank, model, sizes):
+    state, parameters = model.state_dict(), dict(model.named_parameters())
+    assert list(state) == list(parameters)
+    for (name, parameter), size in zip(parameters.items(), sizes, strict=True):
+        assert isinstance(state[name], DTensor) and isinstance(parameter, nn.Parameter) and parameter.size() == size
+        assert state[name].to_local().data_ptr() == parameter.to_local().data_ptr()
+
+    before = {name: (p.to_local().clone(), p.to_local().data_ptr()) for name, p in parameters.items()}
+    changed = {name: entry.clone().fill_(42 + rank) for name, entry in state.items()}
+    assert all(torch.equal(p.to_local(), before[name][0]) for name, p in model.named_parameters())
+    model.load_state_dict(changed)
+    for name, parameter in model.named_parameters():
+        assert (parameter.to_local() == 42 + rank).all() and parameter.to_local().data_ptr() == before[name][1]
 
 
 @on_ranks(2, 4)

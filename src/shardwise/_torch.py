@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed import ProcessGroup, distributed_c10d
-from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.device_mesh import DeviceMesh, _mesh_resources
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard
@@ -41,21 +41,21 @@ def is_sole_user_of_storage(tensor: Tensor) -> bool:
     """Whether `tensor` is contiguous, fills its storage and shares it with no other tensor."""
     storage = tensor.untyped_storage()
     # The two users are `tensor` and the Python object just made.
-    return torch._C._storage_Use_Count(storage._cdata) == 2 and _fills(tensor, storage)
+    return torch._C._storage_Use_Count(storage._cdata) == 2 and fills_storage(tensor)
 
 
 def move_into(tensor: Tensor, home: Tensor) -> None:
     """Make `tensor` use the memory of `home`, which is spent. Its aliases follow where PyTorch allows it."""
     storage, target = tensor.untyped_storage(), home.untyped_storage()
-    if hasattr(storage, "_swap_data_ptr_") and _fills(tensor, storage):
+    if hasattr(storage, "_swap_data_ptr_") and fills_storage(tensor):
         storage._swap_data_ptr_(target)
     else:
         with torch.no_grad():
             tensor.set_(target, 0, home.shape, home.stride())
 
 
-def _fills(tensor: Tensor, storage: torch.UntypedStorage) -> bool:
-    return tensor.is_contiguous() and storage.nbytes() == tensor.nbytes
+def fills_storage(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() and tensor.untyped_storage().nbytes() == tensor.nbytes
 
 
 # Modules
@@ -73,6 +73,13 @@ def child_table(module: nn.Module) -> dict[str, nn.Module | None]:
 
 def buffer_table(module: nn.Module) -> dict[str, Any]:
     return module._buffers
+
+
+BatchNorm = nn.modules.batchnorm._BatchNorm
+
+
+def is_data_parallel_wrapper(module: object) -> bool:
+    return any(base.__name__ == "DistributedDataParallel" for base in type(module).__mro__)
 
 
 def keeps_running_statistics(module: nn.Module) -> bool:
@@ -157,6 +164,20 @@ def join_meshes(meshes: Sequence[DeviceMesh]) -> DeviceMesh:
 
 def flatten_mesh(mesh: DeviceMesh) -> DeviceMesh:
     return mesh if mesh.ndim == 1 else mesh._flatten()
+
+
+def root_mesh(mesh: DeviceMesh) -> DeviceMesh:
+    """The mesh that this one was sliced from, or itself."""
+    return mesh._get_root_mesh()
+
+
+def current_mesh() -> DeviceMesh | None:
+    return _mesh_resources.mesh_stack[-1] if _mesh_resources.mesh_stack else None
+
+
+def is_tensor_parallel_style(style: object) -> bool:
+    """Whether it is one of PyTorch's own styles, and not a user's subclass of one."""
+    return type(style).__module__.startswith("torch.distributed.tensor.parallel.")
 
 
 # Process groups

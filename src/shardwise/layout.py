@@ -2,9 +2,21 @@
 
 import math
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 from torch import Tensor
+
+
+@lru_cache(maxsize=1024)
+def chunk_ranges(length: int, ranks: int) -> tuple[range, ...]:
+    """The indices that `torch.chunk` gives each rank; the last ranks may get none."""
+    most = -(-length // ranks)
+    return tuple(range(length)[rank * most : (rank + 1) * most] for rank in range(ranks))
+
+
+@lru_cache(maxsize=1024)
+def chunk_sizes(length: int, ranks: int) -> tuple[int, ...]:
+    return tuple(map(len, chunk_ranges(length, ranks)))
 
 
 @dataclass(frozen=True)
@@ -54,8 +66,7 @@ class Layout:
 
     def rows(self, rank: int) -> range:
         """The indices along `dim` that `rank` owns; may be empty."""
-        per_rank = self.slot_shape[self.dim]
-        return range(self.shape[self.dim])[rank * per_rank : (rank + 1) * per_rank]
+        return chunk_ranges(self.shape[self.dim], self.ranks)[rank]
 
     def shard_shape(self, rank: int) -> tuple[int, ...]:
         return self._with_rows(len(self.rows(rank))) if self.shape else ()

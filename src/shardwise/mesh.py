@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -51,6 +51,18 @@ def default_mesh(device_type: str | None = None) -> DeviceMesh:
     return table[key]
 
 
+def grid_mesh(names: tuple[str, str], inner: int, device_type: str | None = None) -> DeviceMesh:
+    """All ranks, in rows of `inner` neighbours."""
+    line, table = default_mesh(device_type), job_table()
+    if line.size() % inner:
+        raise ValueError(
+            f"{line.size()} ranks do not divide into groups of {inner}. Choose a divisor of {line.size()}."
+        )
+    if (key := ("mesh", line.device_type, names, inner)) not in table:
+        table[key] = init_device_mesh(line.device_type, (line.size() // inner, inner), mesh_dim_names=names)
+    return table[key]
+
+
 def job_device_type() -> str:
     return job_table().get("device type") or default_device_type()
 
@@ -69,6 +81,7 @@ class DataMesh:
     shards: bool
     whole: DeviceMesh | None = None  # the larger mesh that `dp_mesh_dims` chose from
     names_in_whole: tuple[str, ...] = ()
+    copies: DeviceMesh | None = None  # a tensor-parallel mesh, on which unsplit parameters are to be placed too
 
     @classmethod
     def for_sharding(cls, mesh: DeviceMesh) -> "DataMesh":
@@ -89,7 +102,7 @@ class DataMesh:
         return cls(mesh, bool(shard), whole, used)
 
     def without_sharding(self) -> "DataMesh":
-        return DataMesh(self.mesh, False, self.whole, self.names_in_whole)
+        return replace(self, shards=False)
 
     @property
     def shard_count(self) -> int:
@@ -98,6 +111,10 @@ class DataMesh:
     @property
     def shard_rank(self) -> int:
         return self.mesh.get_local_rank(self.mesh.ndim - 1) if self.shards else 0
+
+    @property
+    def is_first(self) -> bool:
+        return not any(self.mesh.get_coordinate() or ())
 
     @property
     def shard_group(self) -> ProcessGroup | None:

@@ -44,6 +44,10 @@ def create_segment(nbytes: int, share: Share, is_first: bool) -> torch.UntypedSt
             os.close(descriptor)
 
 
+def tensor_over(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(0, dtype=dtype, device="cpu").set_(storage)
+
+
 def _map(path: str, name: str, nbytes: int) -> torch.UntypedStorage:
     # On another host or in another container, the same path may lead to a stranger's file.
     if name not in os.readlink(path):

@@ -64,6 +64,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--model", metavar="NAME_OR_DIR", help="default: a small new model, with no download")
     add("--data", type=Path, metavar="FILE", help="UTF-8 text; default: Python's own help topics")
     add("--ranks", type=count, metavar="N", help="default: one per GPU, or else 2 on the CPU")
+    add("--tensor-parallel", type=count, default=1, metavar="N", help="ranks that split each layer; default: 1")
     add("--steps", type=count, metavar="N", help="default: one pass over the text")
     add(
         "--batch-size",

@@ -8,20 +8,20 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardwise import _torch
-from shardwise.mesh import DataMesh
+from shardwise.mesh import DataMesh, device_of
 
 PACK_BELOW_NUMEL = 1 << 16
 
 
 def broadcast(tensors: Sequence[Tensor], mesh: DataMesh) -> None:
     """Overwrite `tensors` with those of the mesh's first rank."""
-    batches = defaultdict(list)
+    batches, device = defaultdict(list), device_of(mesh.mesh)
     for index, tensor in enumerate(tensors):
         if not tensor.is_meta:
             # Through `.data`, so that a graph which saved a buffer can still run its backward.
             batches[tensor.dtype if tensor.numel() < PACK_BELOW_NUMEL else index].append(_torch.local_of(tensor).data)
     for batch in batches.values():
-        flat = torch.cat([tensor.reshape(-1) for tensor in batch])
+        flat = torch.cat([tensor.reshape(-1).to(device) for tensor in batch])
         for group in mesh.replica_groups:
             dist.broadcast(flat.view(torch.uint8), group=group, group_src=0)
         parts = flat.split([tensor.numel() for tensor in batch])

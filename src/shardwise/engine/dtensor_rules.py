@@ -12,11 +12,13 @@ from weakref import WeakSet
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from shardwise import _torch
 from shardwise.containers import find_tensors, map_tensors
+from shardwise.layout import chunk_ranges
 from shardwise.mesh import device_of, job_table
+from shardwise.parts import cuts_of, own_part
 
 aten = torch.ops.aten
 RANDOM_FILLS = (aten.normal_.default, aten.uniform_.default, aten.bernoulli_.float, aten.exponential_.default)
@@ -62,8 +64,7 @@ def _fill(operator: Any, args: tuple, kwargs: dict) -> Any:
     local = _torch.local_of(tensor)
     if not local.is_meta:
         whole = operator(local.new_empty(tensor.shape), *args[1:], **kwargs)
-        part = distribute_tensor(whole, tensor.device_mesh, tensor.placements, src_data_rank=None)
-        local.copy_(_torch.local_of(part))
+        local.copy_(own_part(whole, _torch.spec_of(tensor)))
     return tensor
 
 
@@ -83,22 +84,39 @@ def _select(operator: Any, args: tuple, kwargs: dict) -> Any:
     tensor, dim, index = args
     if (torch.is_grad_enabled() and tensor.requires_grad) or tensor.is_meta or not _is_ours(tensor):
         return _by_default_rules(operator, args, kwargs)
-    mesh, local, (*replicas, cut) = tensor.device_mesh, _torch.local_of(tensor), tensor.placements
-    simple = cut == Shard(dim % max(tensor.ndim, 1)) and all(placement == Replicate() for placement in replicas)
-    if not simple or not -tensor.size(dim) <= index < tensor.size(dim):
+    cuts = cuts_of(_torch.spec_of(tensor)) if -tensor.ndim <= dim < tensor.ndim else None
+    if cuts is None or not -tensor.size(dim) <= index < tensor.size(dim) or _is_partial(tensor):
         return _by_default_rules(operator, args, kwargs)
-    group, shape = mesh.get_group(mesh.ndim - 1), [size for axis, size in enumerate(tensor.shape) if axis != cut.dim]
-    owner, place = divmod(index % tensor.size(dim), -(-tensor.size(dim) // group.size()))
-    row = local.select(dim, place) if owner == group.rank() else local.new_empty(shape)
-    sent = row.to(device_of(mesh)).contiguous()
-    dist.broadcast(sent, group=group, group_src=owner)
-    row = row if owner == group.rank() else row.copy_(sent)
-    return _torch.wrap(row, _torch.make_spec(mesh, [Replicate()] * mesh.ndim, shape, tensor.dtype))
+    mesh, local, dim = tensor.device_mesh, _torch.local_of(tensor), dim % tensor.ndim
+    others = {axis: cut - (cut > dim) for axis, cut in cuts if cut != dim}
+    if len(set(others.values())) < len(others):  # their order would be lost
+        return _by_default_rules(operator, args, kwargs)
+    owners, place, length = {}, index % tensor.size(dim), tensor.size(dim)
+    for axis in (axis for axis, cut in cuts if cut == dim):
+        ranges = chunk_ranges(length, mesh.size(axis))
+        owners[axis], place = divmod(place, len(ranges[0]))
+        length = len(ranges[owners[axis]])
+    is_mine = all(mesh.get_local_rank(axis) == owner for axis, owner in owners.items())
+    row = local.select(dim, place) if is_mine else local.new_empty(_without(local.shape, dim))
+    sent = row.to(device_of(mesh), copy=True, memory_format=torch.contiguous_format)
+    for axis, owner in owners.items():
+        dist.broadcast(sent, group=mesh.get_group(axis), group_src=owner)
+    placements = [Shard(others[axis]) if axis in others else Replicate() for axis in range(mesh.ndim)]
+    spec = _torch.make_spec(mesh, placements, _without(tensor.shape, dim), tensor.dtype)
+    return _torch.wrap(row if is_mine else row.copy_(sent), spec)
+
+
+def _without(shape: torch.Size, dim: int) -> torch.Size:
+    return shape[:dim] + shape[dim + 1 :]
+
+
+def _is_partial(tensor: DTensor) -> bool:
+    return any(placement.is_partial() for placement in tensor.placements)
 
 
 def _on_local_parts(operator: Any, args: tuple, kwargs: dict) -> Any:
     tensors = [tensor for tensor in find_tensors(args) if isinstance(tensor, DTensor)]
-    if any(placement.is_partial() for tensor in tensors for placement in tensor.placements):
+    if any(map(_is_partial, tensors)):
         return _by_default_rules(operator, args, kwargs)
     result = operator(*map_tensors(_torch.local_of, args), **map_tensors(_torch.local_of, kwargs))
     return None if result is None else args[0]

@@ -228,11 +228,15 @@ def check_can_become_unit(modules: Iterable[Any], function: str) -> None:
             raise TypeError(f"{function} takes a module or a list of modules, but got {type(module).__name__}.")
         if isinstance(module, TorchMarker):
             raise ValueError(f"This {type(module).__name__} is already sharded or replicated; do that only once.")
-        if isinstance(module, nn.ModuleList | nn.ModuleDict) and type(module).forward is nn.Module.forward:
+        if isinstance(module, nn.ModuleList | nn.ModuleDict) and not has_forward(module):
             raise ValueError(
                 f"{function} does not support containers that do not implement forward, such as this "
                 f"{type(module).__name__}. Apply it to each module inside."
             )
+
+
+def has_forward(module: nn.Module) -> bool:
+    return type(module).forward is not nn.Module.forward
 
 
 def become_unit(unit: Unit) -> None:

@@ -16,6 +16,9 @@ from shardwise.engine.unit import Unit
 
 def call_gathered(unit: Unit, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
     """Call `function` with the unit's parameters gathered, and arrange for its backward."""
+    if unit.set_aside is not None:
+        with unit.set_aside():
+            return call_gathered(unit, function, args, kwargs)
     schedule, use, is_root_call, args, kwargs = _enter(unit, args, kwargs)
     try:
         output = function(*args, **kwargs)

@@ -46,7 +46,7 @@ class ManagedParameter:
         part = self.layout.shard_of(whole, self.mesh.shard_rank)
         shard = torch.empty(part.shape, dtype=part.dtype, device="meta" if part.is_meta else unit.rest_device)
         self.sharded = _torch.wrap_as_parameter(self._at_rest(shard.copy_(part)), self.spec, original.requires_grad)
-        self.sharded.__dict__.update(original.__dict__ if not self._outer else {})
+        self.sharded.__dict__.update(original.__dict__)
         apply_rules_to(self)
 
     def add_site(self, module: nn.Module, attribute: str) -> None:
@@ -84,6 +84,8 @@ class ManagedParameter:
         if isinstance(gradient, DTensor):
             assert self._outer is not None
             mesh, placements = self._outer
+            if gradient.placements == placements:
+                return _torch.local_of(gradient).detach()
             names = mesh.mesh_dim_names or [None] * mesh.ndim
             both = zip(names, gradient.placements, placements, strict=True)
             wanted = [found if name in self.mesh.names_in_whole else own for name, found, own in both]
@@ -97,6 +99,8 @@ class ManagedParameter:
         if not isinstance(original, DTensor):
             if data.whole is not None:
                 raise ValueError("with dp_mesh_dims it must be a DTensor on the whole mesh; use distribute_module")
+            if data.copies is not None:
+                return _torch.join_meshes([data.mesh, data.copies]), [*data.placements(Shard(dim)), Replicate()]
             return data.mesh, data.placements(Shard(dim))
         mesh, placements = original.device_mesh, list(original.placements)
         if mesh.device_type != data.mesh.device_type:

@@ -63,7 +63,7 @@ def replicate(
     check_can_become_unit([module], "replicate")
     if device_mesh is not None and process_group is not None:
         raise ValueError("Give replicate either device_mesh or process_group, not both.")
-    mesh = DataMesh(_mesh_for(module, process_group) if device_mesh is None else device_mesh, shards=False)
+    mesh = DataMesh(mesh_for(module, process_group) if device_mesh is None else device_mesh, shards=False)
     _check_ddp_arguments(ddp_arguments, device_of(mesh.mesh))
 
     syncs_buffers = broadcast_buffers is not False
@@ -82,13 +82,15 @@ def replicate(
     return module
 
 
-def _mesh_for(module: nn.Module, group: ProcessGroup | None) -> DeviceMesh:
+def mesh_for(module: nn.Module, group: ProcessGroup | None, device_type: str | None = None) -> DeviceMesh:
+    """The group's ranks, or all, in a line."""
     # As under DDP, a CPU model in a gloo job stays on the CPU even if the machine has GPUs.
     over_gloo = dist.is_initialized() and dist.get_backend(group) == "gloo"
-    device_type = "cpu" if over_gloo and all(parameter.is_cpu for parameter in module.parameters()) else None
-    return (
-        default_mesh(device_type) if group is None else DeviceMesh.from_group(group, device_type or job_device_type())
-    )
+    if device_type is None and over_gloo and all(parameter.is_cpu for parameter in module.parameters()):
+        device_type = "cpu"
+    if group is None:
+        return default_mesh(device_type)
+    return DeviceMesh.from_group(group, device_type or job_device_type())
 
 
 def _check_ddp_arguments(arguments: dict[str, Any], device: torch.device) -> None:

@@ -10,7 +10,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy as TorchCPUOffloadPolicy
 from torch.distributed.fsdp import OffloadPolicy as TorchOffloadPolicy
 from torch.distributed.tensor import Shard
 
-from shardwise.engine.claiming import claim
+from shardwise.engine.claiming import Cut, claim
 from shardwise.engine.module import become_unit, check_can_become_unit
 from shardwise.engine.unit import Options, Unit
 from shardwise.engine.view import ShardedState, state_of
@@ -70,13 +70,17 @@ def fully_shard(
         offloads,
         pins=offloads and getattr(offload_policy, "pin_memory", False),
     )
-    claim(unit, lambda parameter: _cut(parameter, data_mesh, shard_placement_fn), ignored_params or ())
-    unit.view = ShardedState(unit)
-    become_unit(unit)
+    shard_unit(unit, lambda parameter: _cut(parameter, data_mesh, shard_placement_fn), ignored_params or ())
     return module
 
 
 fully_shard.state = state_of  # type: ignore[attr-defined]
+
+
+def shard_unit(unit: Unit, cut: Cut, ignored: Collection[Any], ignored_modules: Collection[nn.Module] = ()) -> None:
+    claim(unit, cut, ignored, ignored_modules)
+    unit.view = ShardedState(unit)
+    become_unit(unit)
 
 
 def _outermost(modules: Collection[Any]) -> list[Any]:

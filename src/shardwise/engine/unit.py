@@ -1,6 +1,7 @@
 """A unit: the parameters of one `fully_shard` or `replicate` call, and its options."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from shardwise.engine.tree import Tree
 
 UNIT_ATTRIBUTE = "_shardwise_unit"
+WRAPPED_ATTRIBUTE = "_fsdp_wrapped_module"  # where the wrapper class keeps its module; other libraries know the name
 
 
 @dataclass
@@ -77,6 +79,8 @@ class Unit:
         self.pinned = False  # gathered by `unshard`
         self.held_from: int | None = None  # nodes from this number on may read the weights with no hook to warn us
         self.recomputes_due = 0
+        # While whole parameters are summoned: puts the shards back for the length of a call.
+        self.set_aside: Callable[[], AbstractContextManager] | None = None
         self.next_in_forward: Unit | None = None
         self.next_in_backward: Unit | None = None
 

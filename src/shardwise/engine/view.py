@@ -2,9 +2,10 @@
 
 from torch import Tensor, nn
 
+from shardwise import _torch
 from shardwise.engine.claiming import buffers_of
 from shardwise.engine.parameter import Site
-from shardwise.engine.unit import Unit, unit_of
+from shardwise.engine.unit import WRAPPED_ATTRIBUTE, Unit, unit_of
 
 
 class ShardedState:
@@ -33,6 +34,12 @@ class ShardedState:
         """For each managed parameter, the `(module, attribute name)` pairs that refer to it, owner first."""
         return [list(parameter.sites) for parameter in self._unit.parameters]
 
+    @property
+    def tensor_parallel_aware(self) -> bool:
+        """Whether the mesh is a slice of a larger one, whose other dimensions may split the parameters too."""
+        mesh = self._unit.mesh.mesh
+        return _torch.root_mesh(mesh).ndim > mesh.ndim
+
     # The first forward settles the rest; until then they are None.
 
     @property
@@ -57,6 +64,6 @@ class ShardedState:
 
 
 def state_of(module: nn.Module) -> ShardedState | None:
-    """The module's state, or None if it was not given to `fully_shard`."""
-    unit = unit_of(module)
+    """The module's state, or None if it was not given to `fully_shard` or the wrapper class."""
+    unit = unit_of(_torch.child_table(module).get(WRAPPED_ATTRIBUTE, module))  # type: ignore[arg-type]
     return None if unit is None else unit.view

@@ -23,15 +23,24 @@ class Job:
     learning_rate: float
     compute_dtype: torch.dtype
     ranks: int
+    tensor_parallel: int
     device: str
+
+    @property
+    def replicas(self) -> int:
+        """The number of shares that a batch is cut into."""
+        return self.ranks // self.tensor_parallel
 
 
 def prepare(request: Request, scratch: Path) -> Job:
     """`scratch` is a folder that must last as long as the job."""
     device = request.device or default_device_type()
-    ranks = _choose_ranks(request.ranks, device)
-    batch_size = request.batch_size or max(DEFAULT_BATCH_SIZE, ranks)
-    if batch_size < ranks:
+    ranks = _choose_ranks(request.ranks, device, request.tensor_parallel)
+    replicas, leftover = divmod(ranks, request.tensor_parallel)
+    if leftover:
+        raise InputError(f"--tensor-parallel {request.tensor_parallel} does not divide the {ranks} ranks. Change one.")
+    batch_size = request.batch_size or max(DEFAULT_BATCH_SIZE, replicas)
+    if batch_size < replicas:
         raise InputError(f"A batch of {batch_size} leaves some of the {ranks} ranks idle. Raise --batch-size.")
     source = new_model(read_text(request.data)) if request.model is None else find_model(request.model)
     batches = _prepare_batches(request, source, batch_size, scratch / "tokens")
@@ -46,19 +55,20 @@ def prepare(request: Request, scratch: Path) -> Job:
         learning_rate=default_rate if request.learning_rate is None else request.learning_rate,
         compute_dtype=torch.bfloat16 if precision == "bf16" else torch.float32,
         ranks=ranks,
+        tensor_parallel=request.tensor_parallel,
         device=device,
     )
 
 
-def _choose_ranks(asked: int | None, device: str) -> int:
+def _choose_ranks(asked: int | None, device: str, tensor_parallel: int) -> int:
     if started_by_torchrun():
         ranks = int(os.environ["WORLD_SIZE"])
         if asked not in (None, ranks):
             raise InputError(f"--ranks is {asked}, but torchrun started {ranks}. Leave --ranks out.")
         here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     else:
-        default = max(torch.cuda.device_count(), 1) if device == "cuda" else min(os.cpu_count() or 1, 2)
-        ranks = here = asked or default
+        default = torch.cuda.device_count() if device == "cuda" else min(os.cpu_count() or 1, 2)
+        ranks = here = asked or max(default, tensor_parallel)
     try:
         check_ranks(here, device)
     except ValueError as error:

@@ -12,9 +12,9 @@ import tokenizers
 import torch
 import torch.distributed as dist
 import transformers
-from torch.distributed.tensor import DTensor
 from transformers.utils import cached_file
 
+from shardwise.checkpoint import StateDictOptions, get_model_state_dict
 from shardwise.errors import InputError
 
 NEW_VOCABULARY_SIZE = 2048
@@ -101,16 +101,10 @@ def find_model(name: str) -> ModelSource:
     return ModelSource(name, config, tokenizer)
 
 
-@torch.no_grad()
 def export(model: Any, source: ModelSource, folder: Path) -> None:
     """All ranks gather one tensor at a time for rank 0, which writes them. `folder` appears whole or not at all."""
-    writes, wholes, weights = dist.get_rank() == 0, {}, {}
-    for name, entry in model.state_dict(keep_vars=True).items():
-        if id(entry) not in wholes:  # tied weights stay one tensor, and so are stored once
-            whole = entry.full_tensor() if isinstance(entry, DTensor) else entry.detach()
-            wholes[id(entry)] = whole.cpu() if writes else None
-        weights[name] = wholes[id(entry)]
-    if writes:
+    weights = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
+    if dist.get_rank() == 0:
         unfinished = folder.with_name(f"{folder.name}.unfinished-{os.getpid()}")
         model.save_pretrained(unfinished, state_dict=weights)
         source.tokenizer.save_pretrained(unfinished)

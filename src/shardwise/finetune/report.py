@@ -17,10 +17,12 @@ Record = Callable[[int, float, float], None]  # step, loss, gradient norm
 def reporting(job: Job, parameter_count: int) -> Iterator[Record]:
     """A progress bar and the metrics file, for one rank to keep."""
     batches = job.batches
+    split = f" in tensor-parallel groups of {job.tensor_parallel}" if job.tensor_parallel > 1 else ""
     print(
         f"Training {job.source.name or 'a new model'} ({parameter_count / 1e6:,.1f}M parameters) on "
         f"{batches.token_count:,} tokens: {job.steps} steps of {batches.size} x {batches.length}, "
-        f"{job.ranks} {job.device} rank{'s' * (job.ranks > 1)}, {str(job.compute_dtype).removeprefix('torch.')}",
+        f"{job.ranks} {job.device} rank{'s' * (job.ranks > 1)}{split}, "
+        f"{str(job.compute_dtype).removeprefix('torch.')}",
         flush=True,
     )
     job.out.mkdir(parents=True, exist_ok=True)

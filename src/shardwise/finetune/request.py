@@ -20,6 +20,7 @@ class Request:
     model: str | None = None
     data: Path | None = None
     ranks: int | None = None
+    tensor_parallel: int = 1
     steps: int | None = None
     batch_size: int | None = None
     sequence_length: int | None = None

@@ -9,15 +9,15 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
 
-from shardwise.engine.auto import auto_shard
+from shardwise.auto import auto_shard
 from shardwise.errors import ShardwiseError
 from shardwise.finetune.job import Job, prepare
 from shardwise.finetune.models import export
 from shardwise.finetune.report import Record, reporting
 from shardwise.finetune.request import MODEL_FOLDER, Request
 from shardwise.launcher import launch
+from shardwise.mesh import default_mesh, grid_mesh
 from shardwise.optim import AdamW, clip_grad_norm_
 from shardwise.policies import MixedPrecisionPolicy
 
@@ -34,7 +34,9 @@ def _run_rank(job: Job) -> None:
     torch.manual_seed(job.batches.seed)
     model = job.source.load().eval()  # no dropout, so that losses do not depend on the number of ranks
     policy = MixedPrecisionPolicy(param_dtype=job.compute_dtype, reduce_dtype=torch.float32)
-    auto_shard(model, mesh=init_device_mesh(job.device, (job.ranks,)), mp_policy=policy)
+    size = job.tensor_parallel
+    mesh = grid_mesh(("dp", "tp"), size, job.device) if size > 1 else default_mesh(job.device)
+    auto_shard(model, tensor_parallel=size, mesh=mesh, mp_policy=policy)
     is_first = dist.get_rank() == 0
     with reporting(job, model.num_parameters()) if is_first else nullcontext(lambda *_: None) as record:
         _train(model, job, record)
@@ -46,9 +48,9 @@ def _run_rank(job: Job) -> None:
 def _train(model: Any, job: Job, record: Record) -> None:
     optimizer = AdamW(model.parameters(), lr=job.learning_rate, weight_decay=0.0)
     for step, batch in zip(range(1, job.steps + 1), job.batches, strict=False):
-        tokens = torch.from_numpy(batch).tensor_split(job.ranks)[dist.get_rank()]
+        tokens = torch.from_numpy(batch).tensor_split(job.replicas)[dist.get_rank() // job.tensor_parallel]
         # Weighted so that the mean over ranks is the batch's mean, even if their shares differ.
-        loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss * (len(tokens) * job.ranks / len(batch))
+        loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss * (len(tokens) * job.replicas / len(batch))
         loss.backward()
         norm = clip_grad_norm_(model.parameters(), MAX_GRADIENT_NORM)
         optimizer.step()

@@ -7,19 +7,30 @@ import torch
 from torch.distributed import ProcessGroup
 
 from shardwise import _torch
-from shardwise.channel import NoSharedMemory, open_mailbox
+from shardwise.channel import NoSharedMemory, open_channel, open_mailbox
 from shardwise.errors import ShardwiseError
 from shardwise.mesh import job_table
 from shardwise.settings import Settings
 from shardwise.transport.base import Pending, Route, Transport, Weights, WeightsSpec
 from shardwise.transport.collective import CollectiveTransport
+from shardwise.transport.exchange import Exchange, SharedExchange, WireExchange
 from shardwise.transport.lanes import Lane, SideStream
 from shardwise.transport.local import LocalTransport
 from shardwise.transport.packing import Packing
 from shardwise.transport.shared_memory import SharedMemoryTransport
 from shardwise.transport.wires import CustomWire, GlooWire, NcclWire, Wire
 
-__all__ = ["Packing", "Pending", "Route", "Transport", "Weights", "WeightsSpec", "custom_transport", "transport_for"]
+__all__ = [
+    "Packing",
+    "Pending",
+    "Route",
+    "Transport",
+    "Weights",
+    "WeightsSpec",
+    "custom_transport",
+    "exchange_for",
+    "transport_for",
+]
 
 logger = logging.getLogger("shardwise")
 
@@ -31,6 +42,17 @@ def transport_for(group: ProcessGroup | None, device: torch.device, settings: Se
     table, key = job_table(), ("transport", group.group_name, device, settings)
     if key not in table:
         table[key] = _open(group, device, settings)
+    return table[key]
+
+
+def exchange_for(group: ProcessGroup, device: torch.device, settings: Settings) -> Exchange:
+    """Collectives on activations, by the same means as `transport_for`. All the group's ranks must call this."""
+    table, key = job_table(), ("exchange", group.group_name, device, settings)
+    if key not in table:
+        if isinstance(transport_for(group, device, settings), SharedMemoryTransport):
+            table[key] = SharedExchange(open_mailbox([group], device))
+        else:
+            table[key] = WireExchange(_wire_for(group, device), open_channel([group], device, settings.channel))
     return table[key]
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardwise import _torch
 from shardwise.channel import MESSAGE_BYTES, Mailbox
-from shardwise.channel.segment import create_segment
+from shardwise.channel.segment import create_segment, tensor_over
 from shardwise.transport.arena import ALIGNMENT_BYTES, round_up
 from shardwise.transport.base import Pending, Route, Weights, WeightsSpec
 from shardwise.transport.mapped import MappedWeights
@@ -43,11 +43,11 @@ class SharedMemoryTransport:
         starts = [0, *itertools.accumulate(round_up(size, ALIGNMENT_BYTES) for size in sizes)]
         segment, slots = self._new_segment(starts[-1]), []
         for shard, start, size in zip(shards, starts, sizes, strict=False):
-            slots.append(_tensor_over(segment[start : start + size], dtype))
+            slots.append(tensor_over(segment[start : start + size], dtype))
             if shard.numel():
                 # A storage of its own, or torch.save would write every rank's part.
                 mine = start + self.rank * (size // self.size)
-                home = _tensor_over(segment[mine : mine + shard.nbytes], dtype).view(shard.shape)
+                home = tensor_over(segment[mine : mine + shard.nbytes], dtype).view(shard.shape)
                 _torch.move_into(shard, home.copy_(shard))
         self._mailbox.share(None)  # a fence: all shards are in place
         return MappedWeights(slots, spec)
@@ -82,7 +82,7 @@ class SharedMemoryTransport:
         nbytes = rows * packing.width * packing.dtype.itemsize
         if self._turn not in self._trays or self._trays[self._turn].size(1) < nbytes:
             segment = self._new_segment(self.size * round_up(max(nbytes, 1), ALIGNMENT_BYTES))
-            self._trays[self._turn] = _tensor_over(segment, torch.uint8).view(self.size, -1)
+            self._trays[self._turn] = tensor_over(segment, torch.uint8).view(self.size, -1)
         trays, width = self._trays[self._turn].view(packing.dtype), packing.width
         gap = trays.size(1)
         return (
@@ -98,7 +98,3 @@ class SharedMemoryTransport:
 @functools.lru_cache(maxsize=64)
 def _weights(size: int, scale: float, dtype: torch.dtype) -> Tensor:
     return torch.full((size,), scale, dtype=dtype, device="cpu")
-
-
-def _tensor_over(storage: torch.UntypedStorage, dtype: torch.dtype) -> Tensor:
-    return torch.empty(0, dtype=dtype, device="cpu").set_(storage)

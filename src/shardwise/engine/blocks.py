@@ -1,32 +1,15 @@
-"""`auto_shard`: choosing the units of a model."""
+"""Choosing the units of a model."""
 
 from collections.abc import Iterator
-from typing import Any, TypeVar
 
 from torch import nn
 
-from shardwise.engine.sharding import fully_shard
+from shardwise.engine.module import has_forward
 from shardwise.engine.unit import unit_of
-from shardwise.mesh import default_mesh
-
-Module = TypeVar("Module", bound=nn.Module)
 
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 SMALLEST_UNIT_NUMEL = 1 << 12  # below this, a unit costs more time than it saves memory
 LARGEST_BLOCK_SHARE = 0.25
-
-
-def auto_shard(model: Module, **options: Any) -> Module:
-    """Apply `fully_shard`, with `options`, to the model's repeated blocks and then to the model itself.
-
-    A Hugging Face model names its blocks' classes. In any other model, blocks are the entries of its
-    `ModuleList`s, `ModuleDict`s and `Sequential`s. Modules that are already sharded are left as they are.
-    """
-    if options.get("mesh") is None:
-        options["mesh"] = default_mesh()
-    for block in choose_blocks(model):
-        fully_shard(block, **options)
-    return fully_shard(model, **options)
 
 
 def choose_blocks(model: nn.Module) -> list[nn.Module]:
@@ -48,7 +31,7 @@ def _declared_blocks(module: nn.Module, class_names: set[str]) -> Iterator[nn.Mo
 def _contained_blocks(module: nn.Module, largest: float) -> list[nn.Module]:
     blocks = []
     for child in _unsharded_children(module):
-        is_entry = isinstance(module, _CONTAINERS) and type(child).forward is not nn.Module.forward
+        is_entry = isinstance(module, _CONTAINERS) and has_forward(child)
         # A large entry, such as a stage of a ResNet, is split further if it is itself mostly made of blocks.
         inner = [] if is_entry and _size(child) <= largest else _contained_blocks(child, largest)
         if is_entry and sum(map(_size, inner)) < 0.9 * _size(child):

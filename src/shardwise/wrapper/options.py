@@ -1,0 +1,127 @@
+"""The wrapper class's option objects. PyTorch's of the same names are accepted too."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from enum import Enum, auto
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from shardwise import _torch
+
+Option = TypeVar("Option")
+
+
+class ShardingStrategy(Enum):
+    FULL_SHARD = auto()
+    SHARD_GRAD_OP = auto()  # the same, but gathered weights stay from forward to backward
+    NO_SHARD = auto()
+    HYBRID_SHARD = auto()  # shard within each host, and replicate across hosts
+    _HYBRID_SHARD_ZERO2 = auto()
+
+
+class BackwardPrefetch(Enum):
+    BACKWARD_PRE = auto()
+    BACKWARD_POST = auto()
+
+
+@dataclass
+class CPUOffload:
+    offload_params: bool = False
+
+
+@dataclass
+class MixedPrecision:
+    param_dtype: torch.dtype | None = None
+    reduce_dtype: torch.dtype | None = None
+    buffer_dtype: torch.dtype | None = None
+    keep_low_precision_grads: bool = False
+    cast_forward_inputs: bool = False
+    cast_root_forward_inputs: bool = True
+    _module_classes_to_ignore: Sequence[type[nn.Module]] = (_torch.BatchNorm,)
+
+
+class StateDictType(Enum):
+    FULL_STATE_DICT = auto()
+    LOCAL_STATE_DICT = auto()  # the same as the sharded one
+    SHARDED_STATE_DICT = auto()
+
+
+class OptimStateKeyType(Enum):
+    PARAM_NAME = auto()
+    PARAM_ID = auto()
+
+
+@dataclass
+class StateDictConfig:
+    offload_to_cpu: bool = False
+
+
+@dataclass
+class FullStateDictConfig(StateDictConfig):
+    rank0_only: bool = False
+
+
+@dataclass
+class LocalStateDictConfig(StateDictConfig):
+    pass
+
+
+@dataclass
+class ShardedStateDictConfig(StateDictConfig):
+    _use_dtensor: bool = False  # the values are always DTensors
+
+
+@dataclass
+class OptimStateDictConfig:
+    offload_to_cpu: bool = True
+
+
+@dataclass
+class FullOptimStateDictConfig(OptimStateDictConfig):
+    rank0_only: bool = False
+
+
+@dataclass
+class LocalOptimStateDictConfig(OptimStateDictConfig):
+    offload_to_cpu: bool = False
+
+
+@dataclass
+class ShardedOptimStateDictConfig(OptimStateDictConfig):
+    _use_dtensor: bool = False
+
+
+@dataclass
+class StateDictSettings:
+    state_dict_type: StateDictType
+    state_dict_config: StateDictConfig
+    optim_state_dict_config: OptimStateDictConfig
+
+
+_CONFIGS_BY_TYPE = {
+    StateDictType.FULL_STATE_DICT: (FullStateDictConfig, FullOptimStateDictConfig),
+    StateDictType.LOCAL_STATE_DICT: (LocalStateDictConfig, LocalOptimStateDictConfig),
+    StateDictType.SHARDED_STATE_DICT: (ShardedStateDictConfig, ShardedOptimStateDictConfig),
+}
+
+
+def ours(kind: type[Option], value: Any, argument: str) -> Option:
+    """`value`, which may be PyTorch's object of the same name, as a `kind`. None gives the default."""
+    own: Any = kind
+    if value is None:
+        return next(iter(own)) if issubclass(kind, Enum) else own()
+    if kind.__name__ not in (base.__name__ for base in type(value).__mro__):
+        raise TypeError(f"{argument} must be a {kind.__name__}, but is {value!r}.")
+    return own[value.name] if issubclass(kind, Enum) else own(*(getattr(value, field.name) for field in fields(own)))
+
+
+def state_dict_settings(kind: Any = None, config: Any = None, optim_config: Any = None) -> StateDictSettings:
+    kind = ours(StateDictType, kind, "state_dict_type")
+    for_model, for_optimizer = _CONFIGS_BY_TYPE[kind]
+    return StateDictSettings(
+        kind,
+        ours(for_model, config, f"state_dict_config for {kind.name}"),
+        ours(for_optimizer, optim_config, f"optim_state_dict_config for {kind.name}"),
+    )
