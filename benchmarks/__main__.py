@@ -9,15 +9,16 @@ from functools import partial
 
 import torch
 
-from benchmarks.engines import ENGINES
+from benchmarks.engines import ENGINES, SPLIT_ENGINES, engines_for
 from benchmarks.measure import measure, soak_rank, start_ranks
-from benchmarks.rows import DEFAULT_ROWS, IMPORT_ONLY_TARGET, MEMORY_TARGET, ROWS
+from benchmarks.rows import DEFAULT_ROWS, IMPORT_ONLY_TARGET, MEMORY_TARGET, ROWS, WRAPPER_TARGET
 
 LOSS_TOLERANCE = 1e-4
 
 
 def measure_row(row, engines, repeats):
     """The engines take turns, so that a slow minute of the machine does not fall on one alone."""
+    engines = [engine for engine in engines_for(row) if not engines or engine in engines]
     runs = {engine: [] for engine in engines}
     with ExitStack() as stack:
         # CPU memory is read from the process, so each measurement needs new ones.
@@ -47,11 +48,17 @@ def verdicts(row, results):
         if first in results and second in results:
             return getattr(results[first], field) / getattr(results[second], field)
 
+    is_split = row.tensor_parallel > 1
+    peer = "pytorch" if is_split else "fsdp2"
+    import_target = row.shares_memory and not is_split and IMPORT_ONLY_TARGET
     checks = [
-        ("speed over FSDP2's", ratio("fsdp2", "shardwise"), row.times_fsdp2, True),
-        ("the same, import only", ratio("fsdp2", "import-only"), row.shares_memory and IMPORT_ONLY_TARGET, True),
+        (f"speed over {peer}'s", ratio(peer, "shardwise"), row.times_pytorch, True),
+        ("the same, import only", ratio(peer, "import-only"), import_target, True),
         ("time over the floor's", ratio("shardwise", "floor"), row.over_floor, False),
-        ("memory over FSDP2's", ratio("shardwise", "fsdp2", "peak_bytes"), MEMORY_TARGET, False),
+        (f"memory over {peer}'s", ratio("shardwise", peer, "peak_bytes"), MEMORY_TARGET, False),
+        ("wrapper's speed over PyTorch's", ratio("fsdp-wrapper", "wrapper"), row.times_wrapper, True),
+        ("wrapper's time over fully_shard's", ratio("wrapper", "shardwise"), WRAPPER_TARGET, False),
+        ("wrapper's memory over PyTorch's", ratio("wrapper", "fsdp-wrapper", "peak_bytes"), MEMORY_TARGET, False),
     ]
     for name, value, target, higher_is_better in checks:
         if value and target:
@@ -80,7 +87,9 @@ def soak(row, steps):
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"from {', '.join(ROWS)}; default: those for 2 cores")
-    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=list(ENGINES))
+    parser.add_argument(
+        "--engines", nargs="+", choices={**ENGINES, **SPLIT_ENGINES}, help="default: all that fit the row"
+    )
     parser.add_argument("--repeats", type=int, default=1, help="turns per engine; the median counts")
     parser.add_argument("--soak", type=int, metavar="STEPS", help="instead, see whether shardwise's memory grows")
     arguments = parser.parse_args()

@@ -1,11 +1,13 @@
 """Each contender, at its best settings: takes a plain model and gives (model, optimizer)."""
 
+from collections import defaultdict
 from functools import partial
 
 import torch
 import torch.distributed as dist
 from torch.distributed import fsdp
 from torch.distributed.fsdp.wrap import ModuleWrapPolicy
+from torch.distributed.tensor import Replicate, parallel
 from torch.nn.parallel import DistributedDataParallel
 
 import shardwise
@@ -28,15 +30,31 @@ def _fully_sharded(library, make_optimizer, model, mesh):
     return model, make_optimizer(model.parameters())
 
 
-def wrapper_class(model, mesh):
+def _wrapped(library, make_optimizer, model, mesh):
     dtype = _compute_dtype(mesh)
-    model = fsdp.FullyShardedDataParallel(
+    model = library.FullyShardedDataParallel(
         model,
         auto_wrap_policy=ModuleWrapPolicy([Block]),
-        mixed_precision=fsdp.MixedPrecision(dtype, dtype) if dtype else None,
+        mixed_precision=library.MixedPrecision(dtype, dtype) if dtype else None,
         device_id=next(model.parameters()).device,
     )
-    return model, fused_adamw(model.parameters())
+    return model, make_optimizer(model.parameters())
+
+
+def _split(library, sharding_library, make_optimizer, model, grid):
+    plan = {
+        "embedding": library.RowwiseParallel(input_layouts=Replicate()),
+        **{f"blocks.*.{name}": library.ColwiseParallel() for name in ("q", "k", "v", "gate", "up")},
+        **{f"blocks.*.{name}": library.RowwiseParallel() for name in ("out", "down")},
+        "head": library.ColwiseParallel(output_layouts=Replicate()),
+    }
+    library.parallelize_module(model.to(_compute_dtype(grid)), grid["tp"], plan, src_data_rank=None)
+    if grid["dp"].size() > 1:
+        _fully_sharded(sharding_library, list, model, grid["dp"])
+    by_mesh = defaultdict(list)  # PyTorch's fused optimizers cannot mix them
+    for parameter in model.parameters():
+        by_mesh[getattr(parameter, "device_mesh", None)].append(parameter)
+    return model, make_optimizer([{"params": parameters} for parameters in by_mesh.values()])
 
 
 def ddp(model, mesh):
@@ -79,6 +97,17 @@ ENGINES = {
     "shardwise": partial(_fully_sharded, shardwise, our_adamw),
     "import-only": partial(_fully_sharded, shardwise, fused_adamw),
     "fsdp2": partial(_fully_sharded, fsdp, fused_adamw),
-    "fsdp-wrapper": wrapper_class,
+    "wrapper": partial(_wrapped, shardwise, our_adamw),
+    "fsdp-wrapper": partial(_wrapped, fsdp, fused_adamw),
     "ddp": ddp,
 }
+SPLIT_ENGINES = {
+    "floor": floor,
+    "shardwise": partial(_split, shardwise, shardwise, our_adamw),
+    "import-only": partial(_split, shardwise, shardwise, fused_adamw),
+    "pytorch": partial(_split, parallel, fsdp, fused_adamw),
+}
+
+
+def engines_for(row):
+    return SPLIT_ENGINES if row.tensor_parallel > 1 else ENGINES

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
-from benchmarks.engines import ENGINES
+from benchmarks.engines import engines_for
 from benchmarks.model import Decoder, next_token_loss
 from shardwise.launcher import RankPool
 
@@ -49,19 +49,20 @@ def prepare_step(row, engine):
 
         dist.destroy_process_group()
         dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=row.ranks)
-    mesh = init_device_mesh(row.device, (row.ranks,))
+    sizes = {"dp": row.replicas, "tp": row.tensor_parallel} if row.tensor_parallel > 1 else {"dp": row.ranks}
+    mesh = init_device_mesh(row.device, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
     torch.manual_seed(0)
     with torch.device(row.device):
         model = Decoder(row.width, row.blocks, row.vocabulary)
-    model, optimizer = ENGINES[engine](model, mesh)
-    generator = torch.Generator(row.device).manual_seed(1 + dist.get_rank())
+    model, optimizer = engines_for(row)[engine](model, mesh)
+    generator = torch.Generator(row.device).manual_seed(1 + dist.get_rank() // row.tensor_parallel)
     length = min(row.tokens, LONGEST_SEQUENCE)
 
     def step():
         shape = (row.tokens // length, length + 1)
         loss = next_token_loss(model, torch.randint(row.vocabulary, shape, generator=generator, device=row.device))
         loss.backward()
-        if row.fake:
+        if row.fake and row.replicas > 1:
             _zero_gradients(optimizer)
         optimizer.step()
         optimizer.zero_grad()

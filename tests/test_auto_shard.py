@@ -21,7 +21,9 @@ def tiny_transformer(kind, changes=None):
 
     sizes = {"vocab_size": 8, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
     no_special_tokens = {"bos_token_id": None, "eos_token_id": None}
-    config = transformers.AutoConfig.for_model(kind, **{**sizes, **no_special_tokens, "intermediate_size": 24, **(changes or {})})
+    config = transformers.AutoConfig.for_model(
+        kind, **{**sizes, **no_special_tokens, "intermediate_size": 24, **(changes or {})}
+    )
     return transformers.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
 
 

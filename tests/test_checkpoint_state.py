@@ -113,7 +113,9 @@ def test_pytorchs_loader_fills_a_fresh_optimizers_dict(rank, tmp_path):
 @on_ranks(2, modes=ONE_MODE)
 def test_a_full_dict_is_a_snapshot_with_ties(rank):
     model, plain = sharded_pair(LM)
-    optimizers = {model: two_groups(model), plain: two_groups(plain)}
+    optimizers = {
+        net: torch.optim.Adam(net.parameters(), eps=0.1) for net in (model, plain)
+    }  # a key's bias has no slope
     train_both(model, plain, lm_loss, 1, optimizers.get)
     weights, state = get_state_dict(model, optimizers[model], options=FULL)
     wanted = copy.deepcopy(plain.state_dict())
@@ -170,7 +172,9 @@ def test_a_dict_that_does_not_fit_is_refused_on_all_ranks_and_changes_nothing(ra
         if broadcasts and rank:
             weights = optimizer_state = {}
         with pytest.raises(RuntimeError, match=message):
-            set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=optimizer_state, options=options)
+            set_state_dict(
+                model, optimizer, model_state_dict=weights, optim_state_dict=optimizer_state, options=options
+            )
     assert_same_weights(model, plain)
     assert not optimizer.state
     options.strict = False

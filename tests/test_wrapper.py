@@ -150,7 +150,9 @@ def test_cpu_offload(rank):
 @on_ranks(2, modes=ONE_MODE)
 def test_ignored_modules_and_parameters(rank):
     model = build(Net).to(DEVICE)
-    model = FSDP(model, auto_wrap_policy=BLOCKS, ignored_modules=iter([model.blocks[0]]), ignored_states=[model.head.bias])
+    model = FSDP(
+        model, auto_wrap_policy=BLOCKS, ignored_modules=iter([model.blocks[0]]), ignored_states=[model.head.bias]
+    )
     plain_ones = [plain_name(model, name) for name, p in model.named_parameters() if not isinstance(p, DTensor)]
     assert plain_ones == [*(f"blocks.0.{name}" for name, _ in Block().named_parameters()), "head.bias"]
     net_loss(model, 0, rank).backward()
@@ -306,10 +308,14 @@ def test_the_older_optimizer_helpers(rank, way):
         assert bool(full) == (rank == 0)
         new.load_state_dict(FSDP.scatter_full_optim_state_dict(full or None, model, optim=new))
     elif way == "flatten":
-        new.load_state_dict(FSDP.flatten_sharded_optim_state_dict(FSDP.sharded_optim_state_dict(model, old), model, new))
+        new.load_state_dict(
+            FSDP.flatten_sharded_optim_state_dict(FSDP.sharded_optim_state_dict(model, old), model, new)
+        )
     else:
         full, new, optimizers[plain] = FSDP.full_optim_state_dict(model, old, rank0_only=False), old, adamw(plain)
-        optimizers[plain].load_state_dict(FSDP.rekey_optim_state_dict(full, shardwise.OptimStateKeyType.PARAM_ID, plain))
+        optimizers[plain].load_state_dict(
+            FSDP.rekey_optim_state_dict(full, shardwise.OptimStateKeyType.PARAM_ID, plain)
+        )
     train_both(model, plain, make_optimizer={**optimizers, model: new}.get)
 
 

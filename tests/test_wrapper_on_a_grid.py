@@ -125,7 +125,8 @@ def test_wrap_7_the_sharded_state_dict_can_be_saved_and_loaded(rank, make):
     take_step(model, adam(model))
     assert not torch.equal(model.state_dict()["net3.bias"].full_tensor(), before["net3.bias"].full_tensor())
     model.load_state_dict(torch.load(io.BytesIO(saved.getvalue())))
-    assert list(after := model.state_dict()) == list(before)
+    after = model.state_dict()
+    assert list(after) == list(before)
     for name in before:
         assert_same_shards(after[name], before[name])
 
