@@ -8,7 +8,7 @@ from ranks import ONE_MODE, mesh_of, on_ranks
 from torch import nn
 from torch.distributed.tensor import Shard
 
-from shardwise import auto_shard, fully_shard
+from shardwise import RowwiseParallel, auto_shard, fully_shard
 from shardwise.tensor_parallel.plans import choose_plan
 
 
@@ -75,6 +75,7 @@ ONE_KEY_HEAD = {"num_key_value_heads": 1, "head_dim": 8, "pad_token_id": 0}
         ("qwen3", {"num_key_value_heads": 2, "head_dim": 4}, "model.layers.0.self_attn.o_proj"),
         ("gemma2", ONE_KEY_HEAD, "model.embed_tokens"),
         ("phi3", {"pad_token_id": 0}, "model.layers.0.mlp.down_proj"),
+        ("apertus", {"num_key_value_heads": 2, "pad_token_id": 0}, "model.layers.0.self_attn.o_proj"),
     ],
 )
 @on_ranks(2, 4, modes=ONE_MODE)
@@ -118,6 +119,10 @@ def test_other_models_get_a_plan_that_is_right_for_their_forward(rank, wiring):
     train_both(auto_shard(model, tensor_parallel=2), plain, replica=ONE_REPLICA)
 
 
+def test_layers_whose_weights_are_read_from_outside_stay_whole():
+    assert list(choose_plan(nn.Sequential(nn.TransformerEncoderLayer(8, 2), nn.Linear(8, 8)))) == ["1"]
+
+
 @on_ranks(4, modes=ONE_MODE)
 def test_a_tensor_parallel_group_starts_from_its_first_ranks_weights(rank):
     model, plain = build(LM, seed=rank % 2), pair(LM)[1]
@@ -128,7 +133,7 @@ def test_a_tensor_parallel_group_starts_from_its_first_ranks_weights(rank):
 @on_ranks(2, modes=ONE_MODE)
 def test_a_model_can_state_its_plan(rank):
     model, plain = pair(Net)
-    model.tp_plan = {"blocks.*.up": "colwise", "blocks.*.down": "rowwise"}
+    model.tp_plan = {"blocks.*.up": "colwise", "blocks.*.down": RowwiseParallel()}
     train_both(auto_shard(model, tensor_parallel=2), plain, replica=ONE_REPLICA)
     assert [p.device_mesh.ndim for p in (model.stem.weight, model.blocks[0].up.weight)] == [1, 2]
 

@@ -85,10 +85,11 @@ def test_the_default_job_learns_and_leaves_a_model(tmp_path):
 TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
 
 
-@pytest.mark.parametrize("how", ["launched", "torchrun"])
+@pytest.mark.parametrize("how", ["launched", "torchrun", "grid"])
 def test_losses_and_weights_match_a_plain_run(tmp_path, tiny_gpt2, text_file, how):
-    device, ranks = (DEVICE, 2 if DEVICE == "cpu" else 1) if how == "launched" else ("cpu", 2)
+    device, ranks = (DEVICE, 2 if DEVICE == "cpu" else 1) if how == "launched" else ("cpu", 2 + 2 * (how == "grid"))
     flags = ["--steps", 6, "--batch-size", 5, "--ranks", ranks, "--device", device, "--precision", "fp32"]
+    flags += ["--tensor-parallel", 2] * (how == "grid")
     launcher = [*TORCHRUN, "--local-addr=127.0.0.1"] if how == "torchrun" else ()
     run_command("--model", tiny_gpt2, "--data", text_file, "--out", tmp_path, *flags, launcher=launcher)
     request = Request(out=tmp_path, model=tiny_gpt2, data=text_file, steps=6, batch_size=5)
@@ -113,6 +114,7 @@ def test_losses_and_weights_match_a_plain_run(tmp_path, tiny_gpt2, text_file, ho
         (["--model", "bare"], "needs a tokenizer and safetensors weights"),
         (["--ranks", "99", "--device", "cuda"], "need 99 GPUs"),
         (["--ranks", "3", "--batch-size", "2", "--device", "cpu"], "Raise --batch-size"),
+        (["--ranks", "3", "--tensor-parallel", "2", "--device", "cpu"], "does not divide the 3 ranks"),
         (["--sequence-length", "99999"], "at most"),
         (["--steps", "0"], "at least 1"),
         (["--learning-rate", "nan"], "at least 0"),

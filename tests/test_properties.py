@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from shardwise.channel import Channel
 from shardwise.engine.agreement import MAX_USED_FLAGS, Agreement, Gather, Message, Op, Ready, Sync
 from shardwise.layout import Layout
+from shardwise.tensor_parallel.heads import columns_by_rank, from_chunks, to_chunks
 from shardwise.transport import Packing
 
 
@@ -32,6 +33,30 @@ def test_shards_are_torch_chunks(layout):
     assert torch.equal(torch.cat(shards, layout.dim), tensor)
     assert all(map(torch.equal, shards, tensor.chunk(layout.ranks, layout.dim)))
     assert [shard.shape for shard in shards] == [layout.shard_shape(rank) for rank in range(layout.ranks)]
+
+
+def moved(regrouping, columns):
+    if regrouping is None:
+        return columns
+    assert tuple(map(len, columns)) == regrouping.before
+    results = [[0] * length for length in regrouping.after]
+    for sender, source, receiver, target, length in regrouping.moves:
+        for offset in range(length):
+            results[receiver][target + offset] += columns[sender][source + offset]
+    return results
+
+
+@given(st.lists(st.integers(1, 4), min_size=1, max_size=3), st.none() | st.integers(1, 9), st.integers(1, 8))
+def test_regrouping_gives_whole_heads_and_takes_each_back_once(head_widths, heads, ranks):
+    parts = [width * (heads or 3) for width in head_widths]
+    wanted = columns_by_rank(parts, heads, ranks)
+    chunks = [list(rows) for rows in map(Layout((sum(parts),), ranks).rows, range(ranks))]
+    assert moved(from_chunks(parts, heads, ranks), chunks) == [[c for run in runs for c in run] for runs in wanted]
+    for runs in wanted if heads else ():
+        (count,) = {len(run) / width for run, width in zip(runs, head_widths, strict=True)}
+        assert count in (max(heads // ranks, 1), -(-heads // ranks)) and runs[0].start % head_widths[0] == 0
+    back = moved(to_chunks(parts[0], heads, ranks), [list(runs[0]) for runs in wanted])
+    assert back == [list(rows) for rows in map(Layout((parts[0],), ranks).rows, range(ranks))]
 
 
 @given(st.integers(1, 5).flatmap(lambda ranks: st.lists(layouts(ranks), min_size=1, max_size=5)))

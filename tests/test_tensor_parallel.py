@@ -332,6 +332,31 @@ def test_ranks_that_differ_are_told(rank):
     train_both(model, plain, replica=ONE_REPLICA)
 
 
+class Scaled(Block):
+    def __init__(self):
+        super().__init__()
+        self.slope = nn.PReLU()
+
+    def forward(self, x):
+        return x + self.down(self.slope(self.up(x)))
+
+
+@pytest.mark.parametrize("shards", [False, True])
+@on_ranks(4, modes=ONE_MODE)
+def test_an_unsplit_parameter_on_a_split_activation_is_pointed_out(rank, shards):
+    grid = mesh_of(dp=2, tp=2)
+    for follows_advice in (False, True):
+        group_for(grid["tp"]).warnings.clear()
+        model, plain = on_device(Net, Scaled, 2)
+        if follows_advice:
+            parallelize_module(model, grid["tp"], {"blocks.*.slope": shardwise.SequenceParallel(use_local_output=True)})
+        split_blocks(model, grid["tp"])
+        with mock.patch.object(logging.getLogger("shardwise"), "warning") as warning:
+            (shard(model, mesh=grid["dp"]) if shards else model)(random(3, 8))
+        assert [call.args[1:] for call in warning.call_args_list] == [((1,), "'blocks.0.down'")] * (not follows_advice)
+    train_both(model, plain, replica=(rank // 2, 2) if shards else ONE_REPLICA)
+
+
 class Dropping(Block):
     """Records a mask on its split activation and one on its whole output."""
 

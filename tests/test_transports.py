@@ -17,7 +17,7 @@ from shardwise.engine.traffic import Traffic
 from shardwise.engine.unit import unit_of
 from shardwise.layout import Layout
 from shardwise.settings import Settings
-from shardwise.transport import Packing, Route, WeightsSpec, transport_for
+from shardwise.transport import Packing, Route, WeightsSpec, exchange_for, transport_for
 from shardwise.transport.lanes import SideStream
 
 SHAPES = [((60, 9), 0), ((50, 7), 0), ((7, 3), 0), ((1,), 0), ((0, 4), 0), ((2, 6, 5), 1), ((5,), 0)]
@@ -166,3 +166,18 @@ def test_a_busy_gpu_gets_the_route_with_fewer_copies(rank):
     model.blocks[3].down.register_full_backward_pre_hook(lambda *_: torch.cuda._sleep(400_000_000))
     train_both(model, plain, steps=2)
     assert unit_of(model).tree.schedule._traffic.route is Route.FEW_COPIES
+
+
+@pytest.mark.parametrize("shape", [(3, 5, 2), (0, 5, 2), (300, 5, 211)])
+@on_ranks(2, 3, threads=True)
+def test_exchanging_activations(rank, shape):
+    exchange = exchange_for(dist.group.WORLD, this_device(), Settings.from_environment())
+    terms = [random(*shape, seed=other) for other in range(exchange.size)]
+    mine = terms[rank].mT.contiguous().mT
+    assert_close(exchange.all_reduce(mine, "a test"), sum(terms))
+    for sizes in ([4, 1, 0], [0, 5, 0], [2, 3, 0]):
+        sizes = sizes[: exchange.size]
+        assert torch.equal(exchange.all_gather(terms[0].split(sizes, 1)[rank], 1, sizes, "a test"), terms[0])
+        assert_close(exchange.reduce_scatter(mine, 1, sizes, "a test"), sum(terms).split(sizes, 1)[rank])
+    assert torch.equal(mine, terms[rank])
+    assert exchange.share_number(7 * rank, "a test") == [7 * other for other in range(exchange.size)]

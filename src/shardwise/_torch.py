@@ -100,6 +100,11 @@ backward_will_run = torch._C._will_engine_execute_node  # type: ignore[attr-defi
 backward_accumulates_everywhere = torch.autograd._is_checkpoint_valid  # false in `grad()` and `backward(inputs=)`
 
 
+def function_of(node: Any) -> type:
+    """The `autograd.Function` that made the node, or else the node's own class."""
+    return getattr(node, "_forward_cls", type(node))
+
+
 def node_number(node: Any) -> int:
     return node._sequence_nr()
 

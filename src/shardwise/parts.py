@@ -3,19 +3,22 @@
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from shardwise import _torch
-from shardwise.layout import chunk_ranges
+from shardwise.layout import chunk_ranges, chunk_sizes
 
 
 def cuts_of(spec: _torch.Spec) -> list[tuple[int, int]] | None:
     """Pairs of a mesh dimension and the tensor dimension that it chunks, in the order of cutting.
 
-    Sharding cuts what tensor parallelism left, which a strided placement records. None if it means anything else.
+    Sharding cuts what tensor parallelism left, which a strided placement records. None for any other layout.
     """
     placements: list[Any] = list(spec.placements)
+    if any(placement.is_partial() for placement in placements):
+        return None
     strided = [axis for axis, placement in enumerate(placements) if isinstance(placement, _torch.StridedShard)]
     plain = [axis for axis, placement in enumerate(placements) if type(placement) is Shard]
     cuts, pieces = [], [1] * len(spec.shape)
@@ -30,12 +33,30 @@ def cuts_of(spec: _torch.Spec) -> list[tuple[int, int]] | None:
 
 def own_part(whole: Tensor, spec: _torch.Spec) -> Tensor:
     """This rank's part of `whole`, found without communication."""
-    if (cuts := cuts_of(spec)) is None or any(placement.is_partial() for placement in spec.placements):
+    if (cuts := cuts_of(spec)) is None:
         return _torch.local_of(distribute_tensor(whole, spec.mesh, spec.placements, src_data_rank=None))
     for axis, dim in cuts:
         rows = chunk_ranges(whole.size(dim), spec.mesh.size(axis))[spec.mesh.get_local_rank(axis)]
         whole = whole.narrow(dim, rows.start, len(rows))
     return whole
+
+
+def joined_parts(local: Tensor, spec: _torch.Spec) -> Tensor:
+    """The whole tensor of which `local` is this rank's part. All the mesh's ranks must call this."""
+    if (cuts := cuts_of(spec)) is None:
+        return _torch.wrap(local, spec).full_tensor()
+    shape, steps = list(spec.shape), []
+    for axis, dim in cuts:
+        sizes = chunk_sizes(shape[dim], spec.mesh.size(axis))
+        shape[dim] = sizes[spec.mesh.get_local_rank(axis)]
+        steps += [(spec.mesh.get_group(axis), dim, sizes)] * (len(sizes) > 1)
+    for group, dim, sizes in reversed(steps):
+        slots = [local.new_empty(*local.shape[:dim], sizes[0], *local.shape[dim + 1 :]) for _ in range(len(sizes) + 1)]
+        (mine := slots.pop()).narrow(dim, 0, local.size(dim)).copy_(local)
+        if mine.numel():
+            dist.all_gather(slots, mine, group=group)
+        local = torch.cat([slot.narrow(dim, 0, size) for slot, size in zip(slots, sizes, strict=True)], dim)
+    return local
 
 
 def spec_like(tensor: DTensor, dtype: torch.dtype) -> _torch.Spec:

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 from shardwise import _torch
 from shardwise.containers import map_tensors
 from shardwise.mesh import default_mesh, device_of
-from shardwise.parts import own_part, spec_like
+from shardwise.parts import joined_parts, own_part, spec_like
 
 
 @dataclass
@@ -51,7 +51,7 @@ def whole_of(tensor: Tensor) -> Tensor:
     if local.is_meta:
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
     with torch.no_grad():
-        whole = _torch.wrap(local.to(device_of(tensor.device_mesh)), _torch.spec_of(tensor)).full_tensor()
+        whole = joined_parts(local.to(device_of(tensor.device_mesh)), _torch.spec_of(tensor))
     return whole.to(local.device, copy=_torch.storage_id(whole) == _torch.storage_id(local))
 
 

@@ -85,7 +85,7 @@ def _select(operator: Any, args: tuple, kwargs: dict) -> Any:
     if (torch.is_grad_enabled() and tensor.requires_grad) or tensor.is_meta or not _is_ours(tensor):
         return _by_default_rules(operator, args, kwargs)
     cuts = cuts_of(_torch.spec_of(tensor)) if -tensor.ndim <= dim < tensor.ndim else None
-    if cuts is None or not -tensor.size(dim) <= index < tensor.size(dim) or _is_partial(tensor):
+    if cuts is None or not -tensor.size(dim) <= index < tensor.size(dim):
         return _by_default_rules(operator, args, kwargs)
     mesh, local, dim = tensor.device_mesh, _torch.local_of(tensor), dim % tensor.ndim
     others = {axis: cut - (cut > dim) for axis, cut in cuts if cut != dim}
@@ -110,13 +110,9 @@ def _without(shape: torch.Size, dim: int) -> torch.Size:
     return shape[:dim] + shape[dim + 1 :]
 
 
-def _is_partial(tensor: DTensor) -> bool:
-    return any(placement.is_partial() for placement in tensor.placements)
-
-
 def _on_local_parts(operator: Any, args: tuple, kwargs: dict) -> Any:
     tensors = [tensor for tensor in find_tensors(args) if isinstance(tensor, DTensor)]
-    if any(map(_is_partial, tensors)):
+    if any(placement.is_partial() for tensor in tensors for placement in tensor.placements):
         return _by_default_rules(operator, args, kwargs)
     result = operator(*map_tensors(_torch.local_of, args), **map_tensors(_torch.local_of, kwargs))
     return None if result is None else args[0]

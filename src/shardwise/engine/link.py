@@ -52,6 +52,11 @@ def link(shards: Sequence[Tensor], gathered: Sequence[Tensor], receive: Receiver
     return results, node
 
 
+def linked_shard(node: Any, output_number: int) -> Tensor | None:
+    """The shard behind an output of `node`, if that is a link."""
+    return node.shards[output_number] if _torch.function_of(node) is _Link else None
+
+
 class _Deferred:
     """A post-accumulate hook. Autograd calls these even when it has been given no gradient to accumulate."""
 

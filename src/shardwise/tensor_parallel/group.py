@@ -1,7 +1,6 @@
 """The ranks of one tensor-parallel mesh, and what their layers share."""
 
 import functools
-import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -15,10 +14,6 @@ from shardwise.mesh import device_of, job_table
 from shardwise.settings import Settings
 from shardwise.tensor_parallel.streams import RandomStreams
 from shardwise.transport import exchange_for
-
-SAMPLE_SIZE = 16
-
-logger = logging.getLogger("shardwise")
 
 
 def group_for(mesh: DeviceMesh) -> "TensorGroup":
@@ -41,23 +36,7 @@ class TensorGroup:
         self.spec = functools.lru_cache(maxsize=256)(self._make_spec)
         self.last_input: Any = None
         self.on_whole: list[Callable[[Tensor], None]] = []  # told of activations that are equal on all ranks
-        self._has_warned = False
-
-    def warn_if_unequal(self, tensor: Tensor, label: str) -> None:
-        """Compare a sample of a tensor that should be the same on all ranks."""
-        if self._has_warned or self.size == 1 or not tensor.numel() or tensor.is_meta or tensor.is_complex():
-            return
-        sample = tensor.detach().flatten()[:: tensor.numel() // SAMPLE_SIZE + 1].float().tolist()
-        self.exchange.share_number(0, label)  # so that a rank which is elsewhere gets a clear error
-        samples = [torch.tensor(values, device="cpu") for values in self.exchange.channel.share(sample)]
-        slack = 0.05 * float(samples[0].nan_to_num().abs().max())  # some kernels are not deterministic
-        if not all(s.shape == samples[0].shape and s.allclose(samples[0], 0, slack, True) for s in samples):
-            self._has_warned = True
-            logger.warning(
-                "The ranks of a tensor-parallel group gave different inputs to %s, so its results are wrong. Give "
-                "them the same batch, and build the model from the same seed on each.",
-                label,
-            )
+        self.warnings: set[str] = set()  # each kind is given once
 
     @_torch.never_compile
     def before_forward(self, module: nn.Module, *_: Any) -> None:

@@ -90,12 +90,13 @@ def infer_heads(parent: nn.Module, columns: Mapping[Any, Sequence[int]], rows: M
     `columns` has the parts of each column-parallel child, and `rows` the input width of each row-parallel one.
     """
     head_width = next(filter(None, (getattr(parent, name, None) for name in HEAD_WIDTH_ATTRIBUTES)), None)
-    if not isinstance(head_width, int) or not rows or not columns:
+    if not isinstance(head_width, int) or not columns or not rows or min(rows.values()) % head_width:
         return {}
     widest = min(rows.values()) if len(rows) > 1 else math.inf  # a block may hold its wider MLP's layers too
     layers = {**columns, **{layer: [width] for layer, width in rows.items()}}
     layers = {layer: parts for layer, parts in layers.items() if max(parts) <= widest}
     widths = [width for parts in layers.values() for width in parts]
-    if any(width % head_width for width in widths):
+    groups = math.gcd(*(width // head_width for width in widths if width % head_width == 0))
+    if not groups or any(width % groups for width in widths):  # a gate may have one column per head
         return {}
-    return dict.fromkeys(layers, math.gcd(*widths) // head_width)
+    return dict.fromkeys(layers, groups)

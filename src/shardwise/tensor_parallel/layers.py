@@ -13,6 +13,7 @@ from shardwise import _torch
 from shardwise.containers import map_tensors
 from shardwise.errors import ShardwiseError
 from shardwise.layout import chunk_ranges, chunk_sizes
+from shardwise.tensor_parallel.checks import warn_if_unequal, warn_if_unsummed
 from shardwise.tensor_parallel.converting import PARTIAL, WHOLE, Spread, convert, whole_input
 from shardwise.tensor_parallel.group import TensorGroup
 from shardwise.tensor_parallel.heads import from_chunks, to_chunks
@@ -117,7 +118,7 @@ class _MatrixForward(SplitForward):
         whole = whole_input(self.group, input, self.placing.source, self.label, self)
         if self._is_first_call:
             self._is_first_call = False
-            self.group.warn_if_unequal(whole, self.label)
+            warn_if_unequal(self.group, whole, self.label)
         for tell in self.group.on_whole:
             tell(whole)
         return whole
@@ -196,6 +197,9 @@ class RowForward(_MatrixForward):
                 f"{input.size(-1)}. Split the layer before it with ColwiseParallel and the same `heads`, or pass "
                 "RowwiseParallel(input_layouts=Replicate())."
             )
+        if self._is_first_call and input.requires_grad:
+            self._is_first_call = False
+            warn_if_unsummed(self.group, input, self.label)
         return regrouping.apply(input, self.group.exchange, self.label) if regrouping else input
 
     def _look_up(self, ids: Tensor) -> Tensor:

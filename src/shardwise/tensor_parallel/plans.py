@@ -46,37 +46,58 @@ _FEATUREWISE_CALLS = {
 
 def choose_plan(model: nn.Module) -> Plan:
     """The model's own `tp_plan` if it has one, or else a plan that is right whatever its forward does."""
-    modules = list(model.named_modules())
-    for name, module in modules:
+    plan: Plan = {}
+    undecided = [("", model)]
+    for name, module in model.named_modules():
         if isinstance(declared := getattr(module, "tp_plan", None), Mapping) and declared:
-            # Some of transformers' plans name only the head.
-            if len(plan := _declared_plan(Match(name, module, None), declared)) > 1:
-                return plan
+            found = _declared_plan(Match(name, module, None), declared)
+            if len(found[0]) + len(found[1]) > 1 or not _is_from_transformers(module):  # some name only the head
+                plan, undecided = found
             break
-    plan = {}
-    for name, module in modules:
-        for child, style in (_gpt2_styles(module) or _proven_styles(module)).items():
-            plan[f"{name}.{child}".lstrip(".")] = style
-    return _without_conflicts(model, plan)
+    chosen = {
+        _joined(name, child): style
+        for prefix, top in undecided
+        for name, module in top.named_modules(prefix=prefix)
+        for child, style in (_gpt2_styles(module) or _proven_styles(module)).items()
+    }
+    return {**plan, **_without_conflicts(model, chosen)}
 
 
-def _declared_plan(top: Match, declared: Mapping[str, Any]) -> Plan:
-    """A module's layers are split together, so one that cannot be split leaves its whole parent as it is."""
-    plan, left_whole = {}, []
+def _declared_plan(top: Match, declared: Mapping[str, Any]) -> tuple[Plan, list[tuple[str, nn.Module]]]:
+    """Also gives the modules in which it cannot be followed. A module's layers are split together or not at all."""
+    plan, families, undecided = {}, defaultdict(list), {}
     for pattern, wanted in declared.items():
-        if not isinstance(wanted, str):
-            plan[f"{top.name}.{pattern}".lstrip(".")] = wanted
-            continue
         parents, _, last = pattern.rpartition(".")
-        make = _STYLES_BY_NAME.get(wanted)
-        for parent in find_modules(top, parents):
-            matches = find_modules(parent, last)
-            fits = make and all(not isinstance(make(), MatrixStyle) or matrix_of(match.module) for match in matches)
-            if make and fits and last not in _torch.parameter_table(parent.module):
-                plan.update({match.name: make() for match in matches})
-            elif wanted != "replicate" and (matches or last in _torch.parameter_table(parent.module)):
-                left_whole.append(f"{parent.name}.".lstrip("."))
-    return {name: style for name, style in plan.items() if not name.startswith(tuple(left_whole))}
+        make = _STYLES_BY_NAME.get(wanted) if isinstance(wanted, str) else partial(copy.copy, wanted)
+        if not _is_from_transformers(top.module):
+            if make is None:
+                raise ValueError(f"tp_plan has the unknown style '{wanted}'. Choose from {list(_STYLES_BY_NAME)}.")
+            plan[_joined(top.name, pattern)] = make()
+            continue
+        for parent in find_modules(top, parents) if wanted != "replicate" else ():
+            if last in _torch.parameter_table(parent.module):
+                undecided[parent.name] = parent.module
+            for match in find_modules(parent, last):
+                if make is None or (isinstance(make(), MatrixStyle) and matrix_of(match.module) is None):
+                    undecided[parent.name] = parent.module
+                else:
+                    plan[match.name] = make()
+                    families[parent].append(match)
+    for parent, matches in families.items():
+        # Some plans leave out a parameter that acts on split activations, such as a norm for each head.
+        planned = {parameter for match in matches for parameter in match.module.parameters()}
+        if any(_is_paired(plan[match.name]) for match in matches) and set(parent.module.parameters()) - planned:
+            undecided[parent.name] = parent.module
+    prefixes = tuple(_joined(name, "") for name in undecided)
+    return {name: style for name, style in plan.items() if not name.startswith(prefixes)}, list(undecided.items())
+
+
+def _is_from_transformers(module: nn.Module) -> bool:
+    return any(base.__module__.startswith("transformers.") for base in type(module).__mro__)
+
+
+def _joined(prefix: str, name: str) -> str:
+    return f"{prefix}.{name}" if prefix else name
 
 
 def _gpt2_styles(module: nn.Module) -> Plan:
@@ -93,15 +114,21 @@ def _gpt2_styles(module: nn.Module) -> Plan:
 
 def _proven_styles(module: nn.Module) -> Plan:
     """Pairs of layers with only featurewise calls between them, and the other layers with gathered outputs."""
-    if isinstance(module, nn.MultiheadAttention | nn.TransformerEncoderLayer):  # these read their layers' weights
-        return {}
     matrices = {name: matrix_of(child) for name, child in module.named_children()}
     linears = {name for name, m in matrices.items() if m and m.kind is not Kind.EMBEDDING and not m.has_own_forward}
-    linears = {name for name in linears if not isinstance(module.get_submodule(name).forward, SplitForward)}
+    linears -= {name for name in linears if isinstance(module.get_submodule(name).forward, SplitForward)}
+    linears -= _names_beside_weight(type(module)) if linears else set()
     plan: Plan = {name: _gathering() for name in matrices if name in linears}
     for columns, row in _pairs(module, linears) if len(linears) > 1 else ():
         plan.update({name: ColwiseParallel() for name in columns}, **{row: RowwiseParallel()})
     return plan
+
+
+def _names_beside_weight(kind: type) -> set[str]:
+    """The names in those of a class's forward methods that may use a layer's weight without calling the layer."""
+    methods = (inspect.unwrap(getattr(kind, name)) for name in dir(kind) if "forward" in name)
+    codes = [method.__code__ for method in methods if inspect.isfunction(method)]
+    return {name for code in codes if "weight" in code.co_names for name in code.co_names}
 
 
 def _pairs(module: nn.Module, linears: set[str]) -> Iterator[tuple[list[str], str]]:
@@ -149,16 +176,18 @@ def _trace(module: nn.Module) -> list[fx.Node]:
 
 
 def _without_conflicts(model: nn.Module, plan: Plan) -> Plan:
-    """A layer that is used in two places is split in the one way that is right in both."""
-    names = defaultdict(list)
-    for name, module in model.named_modules(remove_duplicate=False):
-        if name in plan or matrix_of(module):
-            names[id(module.weight)].append(name)
-    for shared in (group for group in names.values() if len(group) > 1):
-        parents = {name.rpartition(".")[0] for name in shared if name in plan and _is_paired(plan[name])}
+    """A layer that is used in two places gathers its output, and one tied to another kind of module stays whole."""
+    holders = defaultdict(list)
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        holders[parameter].append(name.rpartition(".")[0])
+    left_out: set[str] = set()
+    for names in (names for names in holders.values() if len(names) > 1):
+        parents = {name.rpartition(".")[0] for name in names if name in plan and _is_paired(plan[name])}
         plan.update({name: _gathering() for name in plan if name.rpartition(".")[0] in parents})
-    return dict({model.get_submodule(name): (name, style) for name, style in plan.items()}.values())
+        left_out.update(() if all(matrix_of(model.get_submodule(name)) for name in names) else names)
+    by_module = {model.get_submodule(name): (name, style) for name, style in plan.items() if name not in left_out}
+    return dict(by_module.values())
 
 
-def _is_paired(style: MatrixStyle) -> bool:
-    return style.input_layouts[0].is_shard() or style.output_layouts[0].is_shard()
+def _is_paired(style: Any) -> bool:
+    return isinstance(style, MatrixStyle) and (style.input_layouts[0].is_shard() or style.output_layouts[0].is_shard())
