@@ -39,7 +39,7 @@ def read_metrics(out):
 def train_plainly(request, scratch, device):
     """One process and PyTorch alone, on the same batches."""
     job = prepare(request, scratch)
-    model = AutoModelForCausalLM.from_pretrained(request.model).to(device)
+    model = AutoModelForCausalLM.from_pretrained(request.model, dtype=torch.float32).to(device)
     optimizer, losses = torch.optim.AdamW(model.parameters(), job.learning_rate, weight_decay=0), []
     for batch in itertools.islice(job.batches, job.steps):
         tokens = torch.from_numpy(batch).to(device)

@@ -1,5 +1,6 @@
 """What `fully_shard` makes of a model (behaviours INIT)."""
 
+import os
 from types import SimpleNamespace
 
 import pytest
@@ -46,7 +47,9 @@ def test_init_2_splitting_moves_only_what_it_splits(rank):
 @needs_gpu
 @on_ranks(4, modes=ONE_MODE, threads=True)
 def test_init_3_meshes_of_different_types_are_refused(rank):
+    os.environ.pop("SHARDWISE_TRANSPORT", None)  # it names the GPUs' transport
     model = split(build(MLPb, 8), mesh_of("cpu", dp=2, tp=2)["tp"])
+    assert all(tensor.is_cpu for tensor in (*model.parameters(), *model.buffers()))
     with pytest.raises(ValueError, match=r"mesh of the same type.*cpu for DTensor and cuda for FSDP"):
         fully_shard(model, mesh=mesh_of(dp=2, tp=2)["dp"])
 

@@ -62,6 +62,25 @@ def test_a_grid_trains_with_mixed_meshes(rank, hidden):
     assert_same_weights(model, plain)
 
 
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("AdamW", {"foreach": True, "amsgrad": True}),
+        ("AdamW", {"fused": True}),
+        ("SGD", {"foreach": True, "momentum": 0.9, "nesterov": True, "weight_decay": 0.1, "lr": 0.1}),
+        ("RMSprop", {"foreach": True, "centered": True, "eps": 0.1}),
+    ],
+)
+@on_ranks(4, modes=ONE_MODE)
+def test_stock_optimizers_take_split_and_unsplit_parameters_together(rank, name, options):
+    model, plain = on_device(Net, lambda: Narrow(5), 2)
+
+    def make_optimizer(net):
+        return getattr(torch.optim, name)(net.parameters(), **options)
+
+    train_both(split_blocks(model, line()), plain, make_optimizer=make_optimizer, replica=ONE_REPLICA)
+
+
 @on_ranks(8, modes=[], threads=True)
 def test_rows_that_neither_mesh_dimension_divides(rank):
     grid, (model, plain) = mesh_of(dp=4, tp=2), pair(Net, lambda: Narrow(9), 1)
@@ -392,6 +411,14 @@ def test_dropout_masks_are_shared_only_on_whole_activations(rank, hidden):
         assert not torch.equal(*(mask.flatten()[:40] for mask in from_all_ranks(inner)))
     for kind in list(zip(*masks, strict=True))[hidden == 1 :]:
         assert len(torch.stack(kind).unique(dim=0)) == 4
+
+
+@on_ranks(2, modes=ONE_MODE)
+def test_whole_masks_agree_when_a_layer_is_split_on_its_own(rank):
+    block = build(Dropping, 1).to(DEVICE)
+    parallelize_module(block.up, line(), ColwiseParallel())
+    parallelize_module(block, line(), {"down": RowwiseParallel()})(random(40, 8))
+    assert torch.equal(*from_all_ranks(block.masks[0][1]))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

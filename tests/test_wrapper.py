@@ -103,6 +103,14 @@ def test_wrapping_by_hand_and_checkpointing_afterwards(rank):
 
 
 @on_ranks(2, modes=ONE_MODE)
+def test_a_deep_copy_is_a_separate_model(rank):
+    model, plain = wrapped_pair()
+    train_both(model, plain, steps=1)
+    train_both(copy.deepcopy(model), copy.deepcopy(plain))
+    train_both(model, plain, steps=1)
+
+
+@on_ranks(2, modes=ONE_MODE)
 def test_methods_of_the_module_work_through_the_wrapper(rank):
     model, plain = pair(tiny_transformer, "gpt2")
     model = FSDP(model, auto_wrap_policy=our_wrap.ModuleWrapPolicy([type(model.transformer.h[0]), nn.Embedding]))

@@ -131,6 +131,7 @@ post_accumulate_hooks: Callable[[Tensor], dict[int, Any] | None] = attrgetter("_
 
 Spec = DTensorSpec
 StridedShard = _StridedShard
+torch.serialization.add_safe_globals([StridedShard])  # torch 2.11 allows every other placement in `torch.load`
 
 
 def make_spec(mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int], dtype: torch.dtype) -> Spec:

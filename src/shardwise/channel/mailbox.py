@@ -54,7 +54,8 @@ class Mailbox(Channel):
             self._libc.sem_init(semaphore, 1, 0)
         share(None)  # nobody may post to a semaphore before its owner has initialized it
         # Waking a sleeper is slow, but spinning would starve a peer that has no core of its own.
-        self._spins = size * torch.get_num_threads() <= len(os.sched_getaffinity(0)) and len(set(self._pids)) == size
+        on_host = max(size, int(os.environ.get("LOCAL_WORLD_SIZE", 0)))
+        self._spins = on_host * torch.get_num_threads() <= len(os.sched_getaffinity(0)) and len(set(self._pids)) == size
 
     def post(self, message: bytes) -> None:
         place = self._posted % DEPTH

@@ -1,8 +1,8 @@
 """Operators for which DTensor's own rules are missing, or give a parameter other values than one device would.
 
 Left alone, DTensor fills every CPU rank's shard with the same random numbers, `weight[row].zero_()` changes a copy,
-and some fused optimizers raise. The first two are changed only for tensors laid out like one of our live parameters,
-which takes in the scratch tensors of `trunc_normal_`.
+and optimizers raise if they are fused or hold both split and unsplit parameters. The rules for fills and rows change
+only for tensors laid out like one of our live parameters, which takes in the scratch tensors of `trunc_normal_`.
 """
 
 import sys
@@ -15,32 +15,33 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from shardwise import _torch
-from shardwise.containers import find_tensors, map_tensors
 from shardwise.layout import chunk_ranges
 from shardwise.mesh import device_of, job_table
-from shardwise.parts import cuts_of, own_part
+from shardwise.parts import cuts_of, own_part, spec_like
 
 aten = torch.ops.aten
 RANDOM_FILLS = (aten.normal_.default, aten.uniform_.default, aten.bernoulli_.float, aten.exponential_.default)
-ELEMENTWISE = (
-    aten.fill_.Tensor,
-    aten._fused_sgd_.default,
-    aten._fused_sgd_.tensor_lr,
-    aten._fused_adagrad_.default,
-    aten._fused_adagrad_.tensor_lr,
-)
+_FOREACH = "abs add addcdiv addcmul clamp_max clamp_min copy div lerp maximum mul neg pow reciprocal sign sqrt sub zero"
+_LISTWISE_NAMES = [
+    *(f"_foreach_{name}{suffix}" for name in _FOREACH.split() for suffix in ("", "_")),
+    *(f"_fused_{name}_" for name in ("adagrad", "adam", "adamw", "sgd")),
+]
+LISTWISE = [  # what optimizers call: each is elementwise, on the tensors at one position of its lists
+    getattr(packet, overload)
+    for packet in (getattr(aten, name) for name in _LISTWISE_NAMES)
+    for overload in packet.overloads()
+    if not overload.endswith("out") and overload != "ScalarAndTensor"
+]
 
 
 def apply_rules_to(parameter: Any) -> None:
     """Cover tensors laid out like `parameter.spec`, for as long as `parameter` lives."""
     job_table().setdefault("layouts", {}).setdefault(_layout_key(parameter.spec), WeakSet()).add(parameter)
     handlers = _torch.dtensor_handlers()
-    for operator in RANDOM_FILLS:
-        handlers.setdefault(operator, _fill)
-    for operator in ELEMENTWISE:
-        handlers.setdefault(operator, _on_local_parts)
-    handlers.setdefault(aten.any.default, _any)
-    handlers.setdefault(aten.select.int, _select)
+    if handlers.get(aten.select.int) is not _select:
+        ours = {**dict.fromkeys(RANDOM_FILLS, _fill), **dict.fromkeys(LISTWISE, _on_lists_of_parts)}
+        ours.update({aten.fill_.Tensor: _fill_with, aten.any.default: _any, aten.select.int: _select})
+        handlers.update({operator: handler for operator, handler in ours.items() if operator not in handlers})
 
 
 def _layout_key(spec: _torch.Spec) -> tuple:
@@ -110,12 +111,43 @@ def _without(shape: torch.Size, dim: int) -> torch.Size:
     return shape[:dim] + shape[dim + 1 :]
 
 
-def _on_local_parts(operator: Any, args: tuple, kwargs: dict) -> Any:
-    tensors = [tensor for tensor in find_tensors(args) if isinstance(tensor, DTensor)]
-    if any(placement.is_partial() for tensor in tensors for placement in tensor.placements):
+def _fill_with(operator: Any, args: tuple, kwargs: dict) -> Any:
+    if any(isinstance(tensor, DTensor) and _is_partial(_torch.spec_of(tensor)) for tensor in args):
         return _by_default_rules(operator, args, kwargs)
-    result = operator(*map_tensors(_torch.local_of, args), **map_tensors(_torch.local_of, kwargs))
-    return None if result is None else args[0]
+    operator(*map(_torch.local_of, args))
+    return args[0]
+
+
+def _on_lists_of_parts(operator: Any, args: tuple, kwargs: dict) -> Any:
+    """Where the tensors at each position are placed alike, the positions need have nothing in common."""
+    lists = [arg for arg in args if isinstance(arg, list) and arg and isinstance(arg[0], Tensor)]
+    is_simple = not any(isinstance(arg, DTensor) or (isinstance(arg, Tensor) and arg.ndim) for arg in args)
+    if not is_simple or len({*map(len, lists)}) > 1 or not all(map(_are_placed_alike, *lists)):
+        return _by_default_rules(operator, args, kwargs)
+    parts = [list(map(_torch.local_of, arg)) if isinstance(arg, list) else arg for arg in args]
+    if (results := operator(*parts, **{name: _torch.local_of(value) for name, value in kwargs.items()})) is None:
+        return None
+    return [
+        _torch.wrap(result, spec_like(first, result.dtype)) if isinstance(first, DTensor) else result
+        for result, first in zip(results, lists[0], strict=True)
+    ]
+
+
+def _are_placed_alike(first: Tensor, *others: Tensor) -> bool:
+    if not isinstance(first, DTensor):
+        return not any(isinstance(other, DTensor) for other in others)
+    spec = _torch.spec_of(first)
+    for other in others:
+        if isinstance(other, DTensor):
+            if (theirs := _torch.spec_of(other)) is not spec and _layout_key(theirs) != _layout_key(spec):
+                return False
+        elif other.ndim:
+            return False
+    return not _is_partial(spec)
+
+
+def _is_partial(spec: _torch.Spec) -> bool:
+    return any(placement.is_partial() for placement in spec.placements)
 
 
 def _by_default_rules(operator: Any, args: tuple, kwargs: dict) -> Any:

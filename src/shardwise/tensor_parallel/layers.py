@@ -197,6 +197,7 @@ class RowForward(_MatrixForward):
                 f"{input.size(-1)}. Split the layer before it with ColwiseParallel and the same `heads`, or pass "
                 "RowwiseParallel(input_layouts=Replicate())."
             )
+        self.group.streams.align_unless_own(self.label)
         if self._is_first_call and input.requires_grad:
             self._is_first_call = False
             warn_if_unsummed(self.group, input, self.label)

@@ -40,6 +40,11 @@ class RandomStreams:
             dist.broadcast(state := state.to(self._device), group=self._group, group_src=0)
             self._generator.set_state(state.cpu())
 
+    def align_unless_own(self, label: str) -> None:
+        """For the end of a split region, in which uneven parts may have drawn unequally from the shared stream."""
+        if self._generator.initial_seed() not in self._ways_back:
+            self.align(label)
+
     def use_own(self, has_empty_part: bool = False) -> None:
         generator = self._generator
         if not self._is_needed:

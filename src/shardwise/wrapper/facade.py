@@ -76,8 +76,8 @@ class FullyShardedDataParallel(WrapperState):
             recipe.precision,
             recipe.offload,
         )
-        self.training, self._is_nested = module.training, False
         self.add_module(WRAPPED_ATTRIBUTE, module)
+        self.training, self._is_nested = module.training, False
         return self
 
     @property
@@ -104,7 +104,7 @@ class FullyShardedDataParallel(WrapperState):
         try:
             return super().__getattr__(name)
         except AttributeError:
-            if name.startswith("__") or name in ("module", WRAPPED_ATTRIBUTE):
+            if name.startswith("__") or "_is_nested" not in vars(self):  # the last thing that `_wrap` sets
                 raise
             return getattr(self.module, name)
 
