@@ -9,9 +9,9 @@ from functools import partial
 
 import torch
 
-from benchmarks.engines import ENGINES, SPLIT_ENGINES, engines_for
-from benchmarks.measure import measure, soak_rank, start_ranks
-from benchmarks.rows import DEFAULT_ROWS, IMPORT_ONLY_TARGET, MEMORY_TARGET, ROWS, WRAPPER_TARGET
+from benchmarks.engines import ENGINES, SPLIT_ENGINES, STEP_ENGINES, engines_for
+from benchmarks.measure import WARM_UP_STEPS, measure, soak_rank, start_ranks
+from benchmarks.rows import DEFAULT_ROWS, IMPORT_ONLY_TARGET, MEMORY_TARGET, ROWS, STEP_MEMORY_TARGET, WRAPPER_TARGET
 
 LOSS_TOLERANCE = 1e-4
 
@@ -60,6 +60,19 @@ def verdicts(row, results):
         ("wrapper's time over fully_shard's", ratio("wrapper", "shardwise"), WRAPPER_TARGET, False),
         ("wrapper's memory over PyTorch's", ratio("wrapper", "fsdp-wrapper", "peak_bytes"), MEMORY_TARGET, False),
     ]
+    if row.compiles:
+        checks = [
+            ("speed over fsdp2's", ratio("fsdp2", "compile"), row.times_pytorch, True),
+            ("speed over its hand-made graph", ratio("fsdp2-graph", "compile"), row.times_graph, True),
+            ("speed over its compiled blocks", ratio("fsdp2-blocks", "compile"), None, True),
+            ("replicating, speed over DDP's", ratio("ddp", "compile-replicate"), 1, True),
+            (
+                "memory over our eager step's",
+                ratio("compile", "shardwise", "peak_bytes"),
+                row.fake and STEP_MEMORY_TARGET,
+                False,
+            ),
+        ]
     for name, value, target, higher_is_better in checks:
         if value and target:
             met = value >= target if higher_is_better else value <= target
@@ -72,6 +85,12 @@ def report(row, results):
     print(f"\n### {row.title}\n\n| Engine | ms per step | Peak MiB per rank |\n|---|---:|---:|")
     for engine, result in results.items():
         print(f"| {engine} | {result.milliseconds:.1f} | {result.peak_bytes / 2**20:.0f} |")
+    for engine, result in results.items():
+        if result.explanation:
+            start = (
+                f"first step {result.first_step_seconds:.1f} s, first {WARM_UP_STEPS} {result.warm_up_seconds:.1f} s"
+            )
+            print(f"\n{engine}: {start}. {result.explanation}")
     wrong = disagreements(row, results)
     agreement = "not compared in a fake group" if row.fake else f"DIFFER for {wrong}" if wrong else "agree"
     print("", *verdicts(row, results), f"- losses: {agreement}", sep="\n", flush=True)
@@ -88,7 +107,10 @@ def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"from {', '.join(ROWS)}; default: those for 2 cores")
     parser.add_argument(
-        "--engines", nargs="+", choices={**ENGINES, **SPLIT_ENGINES}, help="default: all that fit the row"
+        "--engines",
+        nargs="+",
+        choices={**ENGINES, **SPLIT_ENGINES, **STEP_ENGINES},
+        help="default: all that fit the row",
     )
     parser.add_argument("--repeats", type=int, default=1, help="turns per engine; the median counts")
     parser.add_argument("--soak", type=int, metavar="STEPS", help="instead, see whether shardwise's memory grows")

@@ -109,5 +109,63 @@ SPLIT_ENGINES = {
 }
 
 
+def _plain(make_optimizer, model, mesh):
+    return model, make_optimizer(model.parameters())
+
+
+def _with_compiled_blocks(model, mesh):
+    for block in model.blocks:
+        block.compile()
+    return _fully_sharded(fsdp, fused_adamw, model, mesh)
+
+
+def _compiled(mode, step, mesh):
+    policy = shardwise.MixedPrecisionPolicy(_compute_dtype(mesh), _compute_dtype(mesh))
+    place = {"mesh" if mode == "fully_shard" else "device_mesh": mesh}
+    return shardwise.compile(step, parallel_mode=shardwise.DataParallel(mode, mp_policy=policy, **place))
+
+
+def _in_a_graph(step, mesh):
+    """What an expert writes by hand: warm up on a side stream, capture once, then copy in and replay."""
+    graph, stream, held = torch.cuda.CUDAGraph(), torch.cuda.Stream(), {}
+
+    def replay(model, optimizer, tokens):
+        if not held:
+            for group in optimizer.param_groups:
+                group["capturable"] = True
+            held["tokens"] = tokens.clone()
+            stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(stream):
+                for _ in range(3):
+                    step(model, optimizer, held["tokens"])
+            with torch.cuda.graph(graph, stream=stream):
+                held["loss"] = step(model, optimizer, held["tokens"])
+        held["tokens"].copy_(tokens)
+        graph.replay()
+        return held["loss"].clone()
+
+    return replay
+
+
+stock_adamw = partial(torch.optim.AdamW, lr=LEARNING_RATE)
+STEP_ENGINES = {
+    **{name: ENGINES[name] for name in ("floor", "shardwise", "fsdp2", "ddp")},
+    "compile": partial(_plain, stock_adamw),
+    "compile-replicate": partial(_plain, stock_adamw),
+    "fsdp2-blocks": _with_compiled_blocks,
+    "fsdp2-graph": ENGINES["fsdp2"],
+    "floor-graph": floor,
+}
+STEP_WRAPPERS = {  # each takes the step's function and the mesh
+    "compile": partial(_compiled, "fully_shard"),
+    "compile-replicate": partial(_compiled, "replicate"),
+    "fsdp2-graph": _in_a_graph,
+    "floor-graph": _in_a_graph,
+}
+_NOT_ON = {"cpu": ("fsdp2-graph", "floor-graph", "fsdp2-blocks"), "cuda": ("floor", "ddp", "compile-replicate")}
+
+
 def engines_for(row):
+    if row.compiles:
+        return {name: engine for name, engine in STEP_ENGINES.items() if name not in _NOT_ON[row.device]}
     return SPLIT_ENGINES if row.tensor_parallel > 1 else ENGINES

@@ -5,7 +5,7 @@ import statistics
 import threading
 import time
 import warnings
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import psutil
@@ -13,11 +13,11 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 
-from benchmarks.engines import engines_for
+from benchmarks.engines import STEP_WRAPPERS, engines_for
 from benchmarks.model import Decoder, next_token_loss
 from shardwise.launcher import RankPool
 
-WARM_UP_STEPS, MEMORY_STEPS, LONGEST_SEQUENCE = 4, 3, 2048
+WARM_UP_STEPS, MEMORY_STEPS, LONGEST_SEQUENCE = 6, 3, 2048
 
 
 @dataclass(frozen=True)
@@ -25,6 +25,9 @@ class Measurement:
     milliseconds: float
     peak_bytes: float  # per rank
     losses: list
+    first_step_seconds: float
+    warm_up_seconds: float
+    explanation: str
 
 
 def start_ranks(row):
@@ -34,10 +37,10 @@ def start_ranks(row):
 
 def measure(row, engine, pool):
     results = pool.run(partial(_measure_rank, row, engine))
-    return Measurement(
-        max(result.milliseconds for result in results),
-        statistics.mean(result.peak_bytes for result in results),
-        results[0].losses,
+    return replace(
+        results[0],
+        milliseconds=max(result.milliseconds for result in results),
+        peak_bytes=statistics.mean(result.peak_bytes for result in results),
     )
 
 
@@ -58,9 +61,8 @@ def prepare_step(row, engine):
     generator = torch.Generator(row.device).manual_seed(1 + dist.get_rank() // row.tensor_parallel)
     length = min(row.tokens, LONGEST_SEQUENCE)
 
-    def step():
-        shape = (row.tokens // length, length + 1)
-        loss = next_token_loss(model, torch.randint(row.vocabulary, shape, generator=generator, device=row.device))
+    def train(model, optimizer, tokens):
+        loss = next_token_loss(model, tokens)
         loss.backward()
         if row.fake and row.replicas > 1:
             _zero_gradients(optimizer)
@@ -68,6 +70,13 @@ def prepare_step(row, engine):
         optimizer.zero_grad()
         return loss.detach()
 
+    wrapped = STEP_WRAPPERS[engine](train, mesh) if engine in STEP_WRAPPERS else train
+
+    def step():
+        shape = (row.tokens // length, length + 1)
+        return wrapped(model, optimizer, torch.randint(row.vocabulary, shape, generator=generator, device=row.device))
+
+    step.explain = getattr(wrapped, "explain", str)
     return step
 
 
@@ -80,9 +89,11 @@ def _zero_gradients(optimizer):
 def peak_bytes(row, step):
     """On the GPU, the allocator's peak. On the CPU, sampled PSS, which splits shared pages among their users."""
     if row.device == "cuda":
+        torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats()
         step()
-        return torch.cuda.max_memory_allocated()
+        # A replay allocates nothing, so only the reserved memory shows what a graph holds.
+        return torch.cuda.max_memory_reserved() if row.compiles else torch.cuda.max_memory_allocated()
     samples, done = [], threading.Event()
 
     def sample():
@@ -100,6 +111,8 @@ def peak_bytes(row, step):
 
 def _measure_rank(row, engine):
     gc.collect()  # an earlier engine's model, if this process is reused
+    torch.compiler.reset()
+    torch.cuda.empty_cache()
     step = prepare_step(row, engine)
     synchronize = torch.cuda.synchronize if row.device == "cuda" else dist.barrier
     losses, seconds = [], []
@@ -110,7 +123,14 @@ def _measure_rank(row, engine):
         synchronize()
         seconds.append(time.perf_counter() - start)
     median = statistics.median(seconds[WARM_UP_STEPS:])
-    return Measurement(median * 1000, peak_bytes(row, step), [loss.item() for loss in losses])
+    return Measurement(
+        median * 1000,
+        peak_bytes(row, step),
+        [loss.item() for loss in losses],
+        seconds[0],
+        sum(seconds[:WARM_UP_STEPS]),
+        step.explain(),
+    )
 
 
 def soak_rank(row, steps):

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from shardwise.policies import DataParallelMeshDims as DataParallelMeshDims
     from shardwise.policies import MixedPrecisionPolicy as MixedPrecisionPolicy
     from shardwise.policies import OffloadPolicy as OffloadPolicy
+    from shardwise.step import DataParallel as DataParallel
+    from shardwise.step import compile as compile
     from shardwise.tensor_parallel import ColwiseParallel as ColwiseParallel
     from shardwise.tensor_parallel import ParallelStyle as ParallelStyle
     from shardwise.tensor_parallel import PrepareModuleInput as PrepareModuleInput
@@ -62,6 +64,7 @@ _NAMES_BY_MODULE = {
     "launcher": ["launch"],
     "optim": ["clip_grad_norm_"],
     "policies": ["CPUOffloadPolicy", "DataParallelMeshDims", "MixedPrecisionPolicy", "OffloadPolicy"],
+    "step": ["DataParallel", "compile"],
     "wrapper": [
         "BackwardPrefetch",
         "CPUOffload",

@@ -1,4 +1,4 @@
-"""Every private or version-dependent PyTorch name that shardwise uses (torch 2.11 to 2.14)."""
+"""The private or version-dependent PyTorch names that shardwise uses (torch 2.11 to 2.14), but for `_compiler`'s."""
 
 from collections.abc import Callable, Sequence
 from datetime import timedelta
@@ -39,9 +39,11 @@ def version_of(tensor: Tensor) -> int:
 
 def is_sole_user_of_storage(tensor: Tensor) -> bool:
     """Whether `tensor` is contiguous, fills its storage and shares it with no other tensor."""
-    storage = tensor.untyped_storage()
-    # The two users are `tensor` and the Python object just made.
-    return torch._C._storage_Use_Count(storage._cdata) == 2 and fills_storage(tensor)
+    return storage_user_count(tensor) == 1 and fills_storage(tensor)
+
+
+def storage_user_count(tensor: Tensor) -> int:
+    return torch._C._storage_Use_Count(tensor.untyped_storage()._cdata) - 1  # less the Python object just made
 
 
 def move_into(tensor: Tensor, home: Tensor) -> None:

@@ -73,6 +73,11 @@ def device_of(mesh: DeviceMesh) -> torch.device:
     return torch.device(mesh.device_type, torch.get_device_module(mesh.device_type).current_device())
 
 
+def is_capturing(device: torch.device) -> bool:
+    """Whether work on the device is going into a CUDA graph instead of running."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
 @dataclass(frozen=True)
 class DataMesh:
     """Ranks that train on different data: the last dimension shards if `shards`, and the others replicate."""

@@ -73,7 +73,7 @@ def loadable(
         for name, parameter in zip(names, group["params"], strict=True):
             if name in state["state"]:
                 entry = {key: fetch_all(value, fetch) for key, value in state["state"][name].items()}
-                result["state"][name] = _fitted(entry, name, parameter, optimizer, group)
+                result["state"][name] = fitted_state(entry, name, parameter, optimizer, group)
             elif name not in saved_groups and optimizer.state.get(parameter):
                 result["state"][name] = optimizer.state[parameter]
     return rekeyed(result, {name: index for index, name in enumerate(order)})
@@ -126,8 +126,10 @@ class _FirstValues(dict):
         super().__setitem__(key, value)
 
 
-def _fitted(entry: dict[str, Any], name: str, parameter: Tensor, optimizer: Optimizer, group: Any) -> dict[str, Any]:
-    """Copies, so that the caller's dict and the optimizer do not change each other."""
+def fitted_state(
+    entry: dict[str, Any], name: str, parameter: Tensor, optimizer: Optimizer, group: Any
+) -> dict[str, Any]:
+    """One parameter's state, spread as the parameter is. Copies, so that the source stays as it is."""
     fitted, pattern = dict(entry), None
     for key, value in entry.items():
         if not isinstance(value, Tensor):
@@ -138,7 +140,8 @@ def _fitted(entry: dict[str, Any], name: str, parameter: Tensor, optimizer: Opti
             if (target := pattern.get(key, value)).shape != value.shape:
                 raise RuntimeError(f"'{key}' of '{name}' has the shape {value.shape}, but {target.shape} is needed.")
         value = placed_like(value, target)
-        device = "cpu" if key == "step" else _torch.local_of(parameter).device  # loading moves a step if need be
+        on_host = key == "step" and not (group.get("fused") or group.get("capturable"))
+        device = "cpu" if on_host else _torch.local_of(parameter).device
         local = _torch.local_of(value).to(device, copy=True, memory_format=torch.contiguous_format)
         fitted[key] = _torch.wrap(local, _torch.spec_of(value)) if isinstance(value, DTensor) else local
     return fitted

@@ -34,6 +34,7 @@ class Op(IntEnum):
     BACKWARD = 5
     SET_UP = 6
     RETURN_GRADIENTS = 7
+    STEP = 8
 
 
 class Sync(IntEnum):
@@ -109,6 +110,20 @@ class Agreement:
         for message in messages:
             flags |= message.used
         return flags
+
+    def confer(self, flags: int) -> int:
+        """A vote of a compiled step, between root calls."""
+        self.doing = "calling a compiled step"
+        self.prepare()
+        try:
+            return self.vote(Op.STEP, 0, flags)
+        finally:
+            self._in_call = False
+
+    def give_up(self) -> None:
+        """As `fail`, for an error between root calls."""
+        self._in_call = True
+        self.fail()
 
     def propose(self, gathers: Sequence[Gather], readies: Sequence[Ready]) -> None:
         """Post a round for each gather, in order; the readies ride along."""
@@ -245,6 +260,8 @@ class Agreement:
                 return "called another sharded model for the first time"
             case Op.RETURN_GRADIENTS:
                 return f"needed the gradients of {self._server.name_of(message.gather)} at once"
+            case Op.STEP:
+                return "called a compiled step"
             case Op.WORK:
                 return f"reached {self._server.name_of(message.gather or message.ready)}"
         return "finished the call"

@@ -20,6 +20,7 @@ from shardwise.engine.traffic import Traffic
 from shardwise.engine.tree import Tree, tree_of
 from shardwise.engine.unit import Unit
 from shardwise.errors import ShardwiseError
+from shardwise.mesh import is_capturing
 from shardwise.settings import Settings
 from shardwise.transport import Route
 
@@ -138,7 +139,8 @@ class RootCalls:
 
     def _vote(self, op: Op, subject: int, flags: int, tree: Tree) -> int:
         """This is also the fence after which no rank writes to its shards."""
-        flags |= _MAY_DIVERGE * (not tree.root.options.static_graph) | _HOST_IS_SLOWER * self._traffic.host_is_slower
+        host_is_slower = self._traffic.host_is_slower and not is_capturing(tree.root.device)  # a replay has no host
+        flags |= _MAY_DIVERGE * (not tree.root.options.static_graph) | _HOST_IS_SLOWER * host_is_slower
         flags = self._agreement.vote(op, subject, flags)
         self._traffic.route = Route.FEW_CALLS if flags & _HOST_IS_SLOWER else Route.FEW_COPIES
         self._agreement.static = not flags & _MAY_DIVERGE or len(self._agreement.channel.ranks) == 1

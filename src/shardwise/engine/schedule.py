@@ -31,7 +31,7 @@ def schedule_for(tree: Tree) -> "Schedule":
 class Schedule:
     def __init__(self, traffic: Traffic) -> None:
         self._traffic, self._backward = traffic, Backward(traffic)
-        self.calls = self._backward.calls
+        self.calls, self.agreement = self._backward.calls, traffic.agreement
 
     def enter_forward(self, unit: Unit) -> tuple[Use, bool]:
         """Gather the unit. Also says whether this opened a root call, which `leave_forward` must then end."""

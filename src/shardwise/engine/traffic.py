@@ -15,6 +15,7 @@ from shardwise.engine.bucket import Bucket
 from shardwise.engine.gradients import Reduction, bits
 from shardwise.engine.parameter import Exposure
 from shardwise.engine.unit import Unit
+from shardwise.mesh import is_capturing
 from shardwise.transport import Route
 
 
@@ -132,7 +133,7 @@ class Traffic:
 
     def reduce(self, bucket: int, sync: Sync, used: int) -> None:
         agreed = self.buckets[bucket]
-        if agreed.weights.needs_peers and self._device.type != "cpu":
+        if agreed.weights.needs_peers and self._device.type != "cpu" and not is_capturing(self._device):
             self._reduces_reached.append(torch.accelerator.current_stream(self._device.index).record_event())
         # Earlier reductions move on a stage first, so each overlaps with a unit's backward and then frees its memory.
         self._reductions = [entry for entry in self._reductions if not self._step(*entry)]

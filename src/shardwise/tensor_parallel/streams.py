@@ -7,6 +7,7 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
+from shardwise.mesh import is_capturing
 from shardwise.transport.exchange import Exchange
 
 OWN_SEED_TAG = 0x5A7D_0001 << 32
@@ -22,13 +23,19 @@ class RandomStreams:
 
     def __init__(self, group: ProcessGroup, exchange: Exchange, device: torch.device) -> None:
         self._group, self._exchange, self._device = group, exchange, device
-        self._is_needed = group.size() > 1 and dist.get_backend(group) != "threaded"  # threads share one generator
+        self._has_peers = group.size() > 1 and dist.get_backend(group) != "threaded"  # threads share one generator
         if device.type == "cpu":
             self._generator = torch.default_generator
         else:
             torch.get_device_module(device).init()
             self._generator = torch.get_device_module(device).default_generators[device.index]
+        self.own_draws = 0  # the number of split regions that have drawn from this rank's stream
         self._ways_back: dict[int, tuple[Tensor, int]] = {}  # by own seed: the shared state, and the unused own one
+
+    @property
+    def _is_needed(self) -> bool:
+        """A compiled step captures only calls that draw from the shared stream alone."""
+        return self._has_peers and not is_capturing(self._device)
 
     def align(self, label: str) -> None:
         """Put all ranks on the first rank's shared stream, however they have been seeded."""
@@ -42,7 +49,7 @@ class RandomStreams:
 
     def align_unless_own(self, label: str) -> None:
         """For the end of a split region, in which uneven parts may have drawn unequally from the shared stream."""
-        if self._generator.initial_seed() not in self._ways_back:
+        if self._is_needed and self._generator.initial_seed() not in self._ways_back:
             self.align(label)
 
     def use_own(self, has_empty_part: bool = False) -> None:
@@ -62,11 +69,12 @@ class RandomStreams:
 
     def use_shared(self) -> None:
         """The shared stream moves on only if the own one was used, so a model without dropout leaves it as it was."""
-        if way_back := self._ways_back.get(self._generator.initial_seed()):
+        if self._is_needed and (way_back := self._ways_back.get(self._generator.initial_seed())):
             shared, unused = way_back
             was_used = _digest(self._generator.get_state()) != unused
             self._generator.set_state(shared)
             if was_used:
+                self.own_draws += 1
                 self._draw()
 
     def _draw(self) -> None:

@@ -1,0 +1,112 @@
+"""Running stock optimizers on their quickest kernels, for the length of each `step()`."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, optim
+from torch.optim import Optimizer
+
+from shardwise import _compiler, _torch
+from shardwise.optim import AdamW
+
+_FUSED = (optim.Adam, optim.AdamW, AdamW, optim.SGD)
+_FOREACH = (
+    optim.Adadelta,
+    optim.Adagrad,
+    optim.Adamax,
+    optim.ASGD,
+    optim.NAdam,
+    optim.RAdam,
+    optim.RMSprop,
+    optim.Rprop,
+)
+_SCALARS = ("step", "mu_product", "eta", "mu")  # state that a capturable optimizer keeps on the device
+
+Group = dict[str, Any]
+
+
+class FastOptimizers:
+    """The settings change only inside `step()`, so schedulers and state dicts see the user's own."""
+
+    def __init__(self, optimizers: Sequence[Optimizer], for_graphs: bool) -> None:
+        self._for_graphs = for_graphs
+        self._optimizers = [optimizer for optimizer in optimizers if type(optimizer) in (*_FUSED, *_FOREACH)]
+        self._rates: dict[tuple[Optimizer, int], tuple[Tensor, float]] = {}  # on the device, and what that holds
+        self._undo: list[tuple[Group, Group]] = []
+
+    @property
+    def scheduled_groups(self) -> list[Group]:
+        """Those whose learning rate a replay reads from the device."""
+        return [optimizer.param_groups[index] for optimizer, index in self._rates]
+
+    def send_rates(self) -> None:
+        for (optimizer, index), (tensor, _) in self._rates.items():
+            rate = float(optimizer.param_groups[index]["lr"])
+            self._rates[optimizer, index] = tensor.fill_(rate), rate
+
+    @contextlib.contextmanager
+    def enabled(self) -> Iterator[None]:
+        handles = [optimizer.register_step_pre_hook(self._speed_up) for optimizer in self._optimizers]
+        for optimizer in self._optimizers:
+            handles.append(optimizer.register_step_post_hook(self._restore))
+            _compiler.run_step_hook_first(optimizer, handles[-1])
+        try:
+            yield
+        finally:
+            self._restore()
+            for handle in handles:
+                handle.remove()
+
+    def _speed_up(self, optimizer: Optimizer, *_: Any) -> None:
+        for index, group in enumerate(optimizer.param_groups):
+            parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
+            if not parameters or group.get("differentiable") or any(p.grad.is_sparse for p in parameters):
+                continue
+            device = _torch.local_of(parameters[0]).device
+            fuses = type(optimizer) in _FUSED and _can_fuse(optimizer, group, parameters)
+            changes: Group = {"fused": fuses, "foreach": not fuses} if "fused" in group else {"foreach": True}
+            if self._for_graphs and device.type == "cuda" and "capturable" in group:
+                changes["capturable"] = True
+            if device.type == "cuda" and (fuses or changes.get("capturable")):
+                _move_scalars(optimizer, parameters)
+            if self._for_graphs and fuses and not isinstance(group["lr"], Tensor):
+                changes["lr"] = self._rate_on(device, (optimizer, index), float(group["lr"]))
+            self._undo.append((group, {key: group[key] for key in changes}))
+            group.update(changes)
+
+    def _restore(self, *_: Any) -> None:
+        while self._undo:
+            group, settings = self._undo.pop()
+            group.update(settings)
+
+    def _rate_on(self, device: torch.device, key: tuple[Optimizer, int], rate: float) -> Tensor:
+        tensor, held = self._rates.get(key) or (torch.empty((), dtype=torch.float32, device=device), None)
+        self._rates[key] = tensor if held == rate else tensor.fill_(rate), rate
+        return tensor
+
+
+def _can_fuse(optimizer: Optimizer, group: Group, parameters: list[Any]) -> bool:
+    local_of, states = _torch.local_of, [optimizer.state.get(parameter, {}) for parameter in parameters]
+    if group["fused"] is False or len({state.get("momentum_buffer") is None for state in states}) > 1:
+        return False  # fused SGD starts all its buffers in one step
+    for parameter, state in zip(parameters, states, strict=True):
+        local = local_of(parameter)
+        if not local.is_floating_point() or not (local.is_cpu or local.is_cuda):
+            return False
+        if local.is_cuda and local.dtype == torch.float64:
+            return False  # it would get its learning rate in single precision
+        # Fused kernels walk memory and ignore strides.
+        others = (local_of(t) for t in (parameter.grad, *state.values()) if isinstance(t, Tensor) and t.ndim)
+        if not all(t.is_contiguous() if local.is_contiguous() else t.stride() == local.stride() for t in others):
+            return False
+    return True
+
+
+def _move_scalars(optimizer: Optimizer, parameters: list[Tensor]) -> None:
+    for parameter in parameters:
+        state = optimizer.state.get(parameter, {})
+        for key in _SCALARS:
+            if isinstance(value := state.get(key), Tensor) and value.is_cpu:
+                state[key] = value.to(_torch.local_of(parameter).device, torch.float32)
