@@ -120,6 +120,7 @@ def squared_step(model, optimizer, x, **arguments):
 @on_ranks(2, modes=ONE_MODE)
 def test_a_llama_with_a_scheduler(rank, kernels):
     model, plain = on_device(tiny_transformer, "llama", {"hidden_size": 32, "intermediate_size": 64})
+    model.set_attn_implementation("sdpa")
     optimizers = [torch.optim.AdamW(net.train().parameters(), 1e-3, eps=1e-4) for net in (model, plain)]
     schedulers = [torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 20) for optimizer in optimizers]
 
@@ -207,7 +208,7 @@ def test_a_capture_that_fails_costs_only_time(rank, failing):
     def awkward(model, optimizer, x, route):
         optimizer.zero_grad()
         loss = model(x).square().mean()
-        if rank in failing and torch.cuda.is_current_stream_capturing():
+        if rank in failing and torch._C._cuda_isCurrentStreamCapturing():
             loss.item()
         loss.backward()
         optimizer.step()

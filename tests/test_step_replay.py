@@ -1,5 +1,6 @@
 """A compiled step gives the eager step's results, whatever changes around it."""
 
+import copy
 import dataclasses
 import itertools
 import logging
@@ -12,9 +13,10 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
-from models import Block, build, random
+from models import Block, build, random, tokens
 from ranks import DEVICE, cpu_only
 from steps import with_graphs
+from test_auto_shard import tiny_transformer
 from torch import nn
 from torch.testing import assert_close
 
@@ -189,17 +191,13 @@ def test_gradients_that_the_user_keeps_are_not_overwritten():
 def test_loading_between_calls():
     def load(world, number):
         if number == 2:
-            world.extra = copy_of((world.model.state_dict(), world.optimizer.state_dict()))
+            world.extra = copy.deepcopy((world.model.state_dict(), world.optimizer.state_dict()))
         if number == 6:
             world.model.load_state_dict(world.extra[0])
             world.optimizer.load_state_dict(world.extra[1])
 
     tiers = run_script(plain_script(load))[1]
     assert tiers[5] == tiers[-1] == 3
-
-
-def copy_of(value):
-    return torch.utils._pytree.tree_map_only(torch.Tensor, torch.clone, value)
 
 
 def count_up(world, x):
@@ -251,6 +249,25 @@ def test_a_forward_alone_keeps_its_graph():
         return lambda x: world.model(x).sum(), lambda step, number: usual(step, number).backward()
 
     assert "backward may be still to come" in run_script(script)[0].explain()
+
+
+@pytest.mark.parametrize("use_cache", [False, True])
+def test_a_hugging_face_model_is_replayed(use_cache):
+    model, losses = build(tiny_transformer, "llama").to(DEVICE).train(), []
+    model.set_attn_implementation("sdpa")
+
+    def train(net, optimizer, ids):
+        (loss := net(input_ids=ids, labels=ids, use_cache=use_cache).loss).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss
+
+    for net, step in ((copy.deepcopy(model), train), (model, shardwise.compile(train))):
+        optimizer = torch.optim.SGD(net.parameters(), 0.1)
+        with with_graphs():
+            losses.append([step(net, optimizer, tokens(number)) for number in range(8)])
+    assert_close(*losses)
+    assert step.tier == 3, step.explain()
 
 
 def test_a_method_can_be_the_step():

@@ -76,5 +76,6 @@ def _parser() -> argparse.ArgumentParser:
     add("--learning-rate", type=_number(float, 0), metavar="X", help="default: 5e-5, or 2e-3 for the new model")
     add("--precision", choices=["fp32", "bf16"], help="to compute in; default: bf16 on GPUs that have it, else fp32")
     add("--device", choices=["cpu", "cuda"], help="default: cuda if there is a GPU")
+    add("--compile", choices=["auto", "on", "off"], default="auto", help="the step; default: if the job would gain")
     add("--seed", type=_number(int, 0, 2**32), default=0, metavar="N", help="for the text's order and a new model")
     return parser

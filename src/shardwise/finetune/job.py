@@ -25,6 +25,7 @@ class Job:
     ranks: int
     tensor_parallel: int
     device: str
+    compile: str
 
     @property
     def replicas(self) -> int:
@@ -57,6 +58,7 @@ def prepare(request: Request, scratch: Path) -> Job:
         ranks=ranks,
         tensor_parallel=request.tensor_parallel,
         device=device,
+        compile=request.compile,
     )
 
 

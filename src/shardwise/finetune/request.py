@@ -27,6 +27,7 @@ class Request:
     learning_rate: float | None = None
     precision: str | None = None
     device: str | None = None
+    compile: str = "auto"
     seed: int = 0
 
     def check_paths(self) -> None:

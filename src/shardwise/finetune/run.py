@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from shardwise.auto import auto_shard
 from shardwise.errors import ShardwiseError
@@ -16,6 +17,7 @@ from shardwise.finetune.job import Job, prepare
 from shardwise.finetune.models import export
 from shardwise.finetune.report import Record, reporting
 from shardwise.finetune.request import MODEL_FOLDER, Request
+from shardwise.finetune.speed import sped_up
 from shardwise.launcher import launch
 from shardwise.mesh import default_mesh, grid_mesh
 from shardwise.optim import AdamW, clip_grad_norm_
@@ -45,17 +47,23 @@ def _run_rank(job: Job) -> None:
         print(f"Saved the model in {job.out / MODEL_FOLDER}")
 
 
+def _update(model: Any, optimizer: AdamW, tokens: Tensor, weight: float) -> tuple[Tensor, Tensor]:
+    loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss * weight
+    loss.backward()
+    norm = clip_grad_norm_(model.parameters(), MAX_GRADIENT_NORM)
+    optimizer.step()
+    optimizer.zero_grad()
+    return loss.detach(), norm
+
+
 def _train(model: Any, job: Job, record: Record) -> None:
     optimizer = AdamW(model.parameters(), lr=job.learning_rate, weight_decay=0.0)
+    update = sped_up(_update, job, model.num_parameters())
     for step, batch in zip(range(1, job.steps + 1), job.batches, strict=False):
         tokens = torch.from_numpy(batch).tensor_split(job.replicas)[dist.get_rank() // job.tensor_parallel]
         # Weighted so that the mean over ranks is the batch's mean, even if their shares differ.
-        loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss * (len(tokens) * job.replicas / len(batch))
-        loss.backward()
-        norm = clip_grad_norm_(model.parameters(), MAX_GRADIENT_NORM)
-        optimizer.step()
-        optimizer.zero_grad()
-        dist.all_reduce(loss := loss.detach() / job.ranks)
+        loss, norm = update(model, optimizer, tokens.to(job.device), len(tokens) * job.replicas / len(batch))
+        dist.all_reduce(loss := loss / job.ranks)
         figures = loss.item(), norm.item()
         if not all(map(math.isfinite, figures)):
             raise ShardwiseError(

@@ -113,4 +113,4 @@ def _supersede(old: Any, new: Tensor) -> None:
         new.register_post_accumulate_grad_hook(hook)
     if type(old) is nn.Parameter:
         old.data = old.data.new_empty(0)
-        old.__class__, old.successor = Superseded, new
+        vars(old)["successor"], old.__class__ = new, Superseded

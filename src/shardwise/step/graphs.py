@@ -3,7 +3,7 @@
 import contextlib
 import sys
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from operator import attrgetter, is_
 from typing import Any
 
@@ -13,6 +13,7 @@ from torch import Tensor
 from shardwise import _compiler, _torch
 from shardwise.containers import map_tensors
 from shardwise.step.arguments import Arguments
+from shardwise.step.tracing import is_trusted
 
 SPARE_MEMORY = 1.2
 
@@ -54,6 +55,28 @@ class CudaGraph:
         with contextlib.suppress(RuntimeError):
             self._graph.capture_end()
         _compiler.forget_failed_capture(self._device, pool)
+
+
+@contextlib.contextmanager
+def told_of_capture(answer: bool) -> Iterator[list[str]]:
+    """Fix what the user's code hears if it asks whether a graph is being captured. Gives the modules that asked.
+
+    The capture must take the path that was inspected. transformers, for one, has a quicker path outside captures,
+    which may read a tensor's values, and one for inside, which does not.
+    """
+    truth, askers = torch.cuda.is_current_stream_capturing, []
+
+    def ask() -> bool:
+        if is_trusted(module := sys._getframe(1).f_globals.get("__name__")):
+            return truth()
+        askers.append(str(module))
+        return answer
+
+    torch.cuda.is_current_stream_capturing = ask
+    try:
+        yield askers
+    finally:
+        torch.cuda.is_current_stream_capturing = truth
 
 
 class CapturedStep:

@@ -12,7 +12,7 @@ from shardwise import _compiler, _torch
 from shardwise.containers import find_tensors, map_tensors
 from shardwise.engine.parameter import Exposure
 from shardwise.step.arguments import Arguments
-from shardwise.step.graphs import CapturedStep
+from shardwise.step.graphs import CapturedStep, told_of_capture
 from shardwise.step.guards import Guards, Path
 from shardwise.step.operators import OperatorWatch
 from shardwise.step.optimizers import FastOptimizers
@@ -30,6 +30,7 @@ class Variant:
     parameters: list[Tensor]
     reads_gradients: list[bool]
     keeps_alive: Any = field(repr=False)  # what the key names by identity, and memory that a graph would point to
+    admits_capture: bool  # see `told_of_capture`
     is_warm: bool = False
     captured: CapturedStep | None = None
     capture_number: int = 0
@@ -40,6 +41,7 @@ class Inspector:
         self._step, self._subjects, self._optimizers = step, subjects, optimizers
         self._argument_names = list(inspect.signature(step).parameters)
         self.seen = Trace()  # all lines that any call has run
+        self._admits_capture = False
 
     def glance(self, run: Callable[[Arguments], Any], arguments: Arguments) -> Any:
         """Only note which lines run."""
@@ -59,11 +61,19 @@ class Inspector:
         before, watch = self._reach(self.seen, arguments).guards, OperatorWatch(trace, subjects.device)
         storages = [0 if p.grad is None else _torch.storage_id(_torch.local_of(p.grad)) for p in parameters]
         versions, draws = _versions(arguments), [group.streams.own_draws for group in subjects.groups]
-        with _compiler.eager_and_on_this_thread(), watch, trace.recording():
+        with (
+            _compiler.eager_and_on_this_thread(),
+            told_of_capture(self._admits_capture) as askers,
+            watch,
+            trace.recording(),
+        ):
             output = run(arguments)
         grew, change = self.seen.absorb(trace), before.change()
         after, reach = Arguments(arguments.args, arguments.kwargs), self._reach(trace, arguments)
 
+        if trace.obstacle and askers and not self._admits_capture:
+            self._admits_capture = True
+            return output, None
         if trace.obstacle:
             return output, trace.obstacle
         if reach.unwatchable:
@@ -92,7 +102,7 @@ class Inspector:
         reads = [storage in watch.older_storages for storage in storages]
         own = {*storages, *(_torch.storage_id(tensor) for tensor in arguments.inputs)}
         older = [ref() for storage, ref in watch.older_storages.items() if storage not in own]
-        return output, Variant(key, reach.guards, parameters, reads, (arguments.objects, older))
+        return output, Variant(key, reach.guards, parameters, reads, (arguments.objects, older), self._admits_capture)
 
     def describe(self, path: Path) -> str:
         shown = ".".join(name for name in path if name not in ("_modules", "_parameters", "_buffers"))

@@ -51,7 +51,8 @@ class OperatorWatch(_compiler.DispatchMode):
         if operator.namespace == "c10d" and "barrier" in operator.name():
             return "it waits at a barrier"
         if operator is aten.lift_fresh.default:
-            return "it copies a Python value to the device" if here != "cpu" and inputs[0].device.type == here else None
+            is_sent = here != "cpu" and any(tensor.device.type == here and tensor.numel() for tensor in inputs)
+            return "it copies a Python value to the device" if is_sent else None
         on_host = [[tensor for tensor in each if tensor.device.type != here] for each in (inputs, older, outputs)]
         if not any(on_host):
             return None

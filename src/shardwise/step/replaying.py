@@ -8,14 +8,14 @@ import torch
 
 from shardwise import _compiler, _torch
 from shardwise.step.arguments import Arguments
-from shardwise.step.graphs import CapturedStep, CudaGraph, gradient_of
+from shardwise.step.graphs import CapturedStep, CudaGraph, gradient_of, told_of_capture
 from shardwise.step.inspection import Inspector, Variant, obstacle_in_engine
 from shardwise.step.peers import Peers
 from shardwise.step.subjects import Subjects
 
 MOST_VARIANTS = 8
 MOST_KEYS = 256
-LOOKS_PER_KEY = 5  # in a row that lead to no capture
+LOOKS_PER_KEY = 6  # in a row that lead to no capture
 ALLOWANCE, REPLAYS_PER_REFUND = 32, 50  # looks and captures, each of which takes as long as many steps
 WARMING_UP = "the step is still warming up"
 
@@ -123,9 +123,10 @@ class Replayer:
         self._captures, self._allowance = self._captures + 1, self._allowance - 1
         variant.captured, variant.capture_number, problem = None, 0, None
         try:
-            captured = CapturedStep(
-                CudaGraph(self._device), run, arguments, variant.parameters, variant.reads_gradients
-            )
+            with told_of_capture(variant.admits_capture):
+                captured = CapturedStep(
+                    CudaGraph(self._device), run, arguments, variant.parameters, variant.reads_gradients
+                )
         except Exception as error:  # the step has run well on these arguments, so the capture is the cause
             problem = f"capturing it failed: {self._inspector.describe_error(error)}"
         if self._peers.all_captured(problem is None):

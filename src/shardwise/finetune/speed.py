@@ -1,0 +1,27 @@
+"""Whether a job is long enough to gain from a compiled step.
+
+This goes by estimates and not by timings, so that the same command always computes in the same way.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from shardwise.finetune.job import Job
+from shardwise.step import compile
+
+GPU_FLOPS = 4e14
+HOST_SECONDS_PER_BLOCK = 2.5e-3  # of an eager step
+SECONDS_TO_GAIN_FROM_A_GRAPH = 5.0  # of eager steps that wait for the host
+SECONDS_TO_GAIN_FROM_KERNELS = 600.0  # of arithmetic
+
+
+def sped_up(step: Callable[..., Any], job: Job, parameter_count: int) -> Callable[..., Any]:
+    if job.compile != "auto":
+        return compile(step, kernels=True) if job.compile == "on" else step
+    if job.device != "cuda":
+        return step
+    arithmetic = 6 * parameter_count * job.batches.size * job.batches.length / job.ranks / GPU_FLOPS
+    host = HOST_SECONDS_PER_BLOCK * getattr(job.source.config.get_text_config(), "num_hidden_layers", 1)
+    graph = (host - arithmetic) * job.steps > SECONDS_TO_GAIN_FROM_A_GRAPH
+    kernels = arithmetic * job.steps > SECONDS_TO_GAIN_FROM_KERNELS
+    return compile(step, kernels=kernels, graph=graph) if graph or kernels else step
