@@ -208,6 +208,7 @@ def count_up(world, x):
 COUNTER = itertools.count()
 IMPURE = {  # what the step does besides, and what the explanation quotes
     "item": (lambda w, x: 1 + (x.sum().item() > 0), "x.sum().item()"),
+    "tolist": (lambda w, x: x.tolist()[0][0], "x.tolist()"),
     "a branch": (lambda w, x: 2.0 if x.sum() > 0 else 1.0, "if x.sum() > 0"),
     "a mask": (lambda w, x: x[x > 0].mean(), "x[x > 0]"),
     "print": (lambda w, x: print("step") or 1.0, "it calls print"),

@@ -68,7 +68,10 @@ class Replayer:
             return variant.captured.replay(arguments.inputs)
         if variant:
             self.obstacle = obstacle or ("another rank cannot replay this call" if is_ready else WARMING_UP)
-            variant.is_warm = True
+            if not variant.is_warm:  # compile the path that the capture will take
+                variant.is_warm = True
+                with told_of_capture(variant.admits_capture):
+                    return run(arguments)
         elif obstacle:
             self.obstacle = obstacle
         elif self._is_worth_a_look(key, last_key):
@@ -123,7 +126,7 @@ class Replayer:
         self._captures, self._allowance = self._captures + 1, self._allowance - 1
         variant.captured, variant.capture_number, problem = None, 0, None
         try:
-            with told_of_capture(variant.admits_capture):
+            with told_of_capture(variant.admits_capture), torch.compiler.set_stance("eager_on_recompile"):
                 captured = CapturedStep(
                     CudaGraph(self._device), run, arguments, variant.parameters, variant.reads_gradients
                 )

@@ -175,7 +175,11 @@ class Trace:
     def _see_c_call(self, frame: FrameType, event: str, function: Any) -> None:
         if event == "c_call" and frame.f_trace is self._on_line and self.obstacle is None:
             module, name = _home_of(function), function.__name__
-            if module.partition(".")[0].lstrip("_") not in _PURE or (module == "builtins" and name in _IMPURE_BUILTINS):
+            if module.startswith("torch") and name in ("numpy", "tolist"):
+                self.note_obstacle("the host reads a tensor's values", frame)
+            elif module.partition(".")[0].lstrip("_") not in _PURE or (
+                module == "builtins" and name in _IMPURE_BUILTINS
+            ):
                 self.note_obstacle(f"it calls {name if module == 'builtins' else f'{module}.{name}'}", frame)
 
 

@@ -155,7 +155,7 @@ class ColumnForward(_MatrixForward):
         if self.matrix.has_own_forward or args or kwargs:
             output = self._on_dtensors(input, WHOLE, args, kwargs)
         elif self.matrix.kind is Kind.EMBEDDING:
-            output = F.embedding(self._whole(input), self.weight.local(), self._padding_id)
+            output = self._look_up(self._whole(input))
         else:
             output = self._linear(self._whole(input), self.bias.local() if self.bias else None)
         output, target = self._convert_output(output, -1), self.placing.target
@@ -163,6 +163,11 @@ class ColumnForward(_MatrixForward):
             output = self._regrouping.apply(output, self.group.exchange, self.label)
         note_output(self.group, output, target, self._has_empty_part)
         return output
+
+    def _look_up(self, ids: Tensor) -> Tensor:
+        if (weight := self.weight.local()).size(1):
+            return F.embedding(ids, weight, self._padding_id)
+        return F.embedding(ids, F.pad(weight, (0, 1)))[..., :0]  # CUDA's kernel crashes on no columns
 
 
 class RowForward(_MatrixForward):

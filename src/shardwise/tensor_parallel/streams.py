@@ -1,5 +1,6 @@
 """Random numbers in a tensor-parallel group: equal on whole activations, and different on split ones."""
 
+import ctypes
 import zlib
 
 import torch
@@ -82,4 +83,4 @@ class RandomStreams:
 
 
 def _digest(state: Tensor, salt: int = 0) -> int:
-    return zlib.crc32(state.numpy(), salt)  # type: ignore[arg-type]
+    return zlib.crc32(ctypes.string_at(state.data_ptr(), state.nbytes), salt)  # unseen by dispatch modes

@@ -89,6 +89,8 @@ class _Local(torch.autograd.Function):
             return DTensor.from_local(gradient, spec.mesh, spec.placements, shape=spec.shape, stride=spec.stride)
         # A matrix's gradient is new, but a bias may be handed the output's own.
         gradient = gradient.to_dense().contiguous() if gradient.ndim == 2 else gradient.clone()
+        if min(gradient.shape, default=2) < 2:  # such a dimension may have any stride, which fused optimizers reject
+            gradient = gradient.reshape(-1).view(gradient.shape)
         if not weight.is_leaf or not _torch.backward_accumulates_everywhere() or _torch.gradient_hooks(weight):
             return _torch.wrap(gradient, spec)
         # Autograd would store it through DTensor's dispatch, which takes longer than a small layer's arithmetic.
