@@ -1,11 +1,13 @@
 """`shardwise finetune`."""
 
+import dataclasses
 import itertools
 import json
 import math
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -21,6 +23,7 @@ from shardwise.finetune.data import TOKEN_TYPE, Batches, read_text
 from shardwise.finetune.job import prepare
 from shardwise.finetune.models import new_model
 from shardwise.finetune.request import Request
+from shardwise.finetune.speed import sped_up
 
 TEXT = (Path(__file__).parent.parent / "LICENSE").read_text()
 
@@ -96,6 +99,27 @@ def test_losses_and_weights_match_a_plain_run(tmp_path, tiny_gpt2, text_file, ho
     plain, losses = train_plainly(request, tmp_path, device)
     assert_close(torch.tensor([row["loss"] for row in read_metrics(tmp_path)]), torch.tensor(losses))
     assert_close(AutoModelForCausalLM.from_pretrained(tmp_path / "model").state_dict(), plain.cpu().state_dict())
+
+
+def test_a_compiled_run_has_the_same_losses(tmp_path, tiny_gpt2, text_file):
+    flags = ["--steps", 9, "--ranks", 1, "--precision", "fp32", "--compile", "on"]
+    run_command("--model", tiny_gpt2, "--data", text_file, "--out", tmp_path, *flags)
+    _, losses = train_plainly(Request(out=tmp_path, model=tiny_gpt2, data=text_file, steps=9), tmp_path, DEVICE)
+    assert_close(torch.tensor([row["loss"] for row in read_metrics(tmp_path)]), torch.tensor(losses))
+
+
+def test_only_a_job_that_would_gain_is_compiled(tmp_path, tiny_gpt2, text_file):
+    job = prepare(Request(out=tmp_path, model=tiny_gpt2, data=text_file, device="cpu"), tmp_path)
+    for changes, parameter_count, wanted in [
+        ({"device": "cuda", "steps": 100}, 10**6, None),
+        ({"device": "cuda", "steps": 10_000}, 10**6, {"kernels": False, "graph": True}),
+        ({"device": "cuda", "steps": 100_000}, 10**10, {"kernels": True, "graph": False}),
+        ({"device": "cuda", "steps": 100_000, "compile": "off"}, 10**10, None),
+        ({"steps": 100_000}, 10**6, None),
+    ]:
+        with mock.patch("shardwise.finetune.speed.compile") as compile:
+            sped_up(print, dataclasses.replace(job, **changes), parameter_count)
+        assert (compile.call_args and compile.call_args.kwargs) == wanted
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from models import Block, Net, build, net_loss, on_device, random, sharded_pair, split_blocks, tokens
 from parity import assert_same_gradients, assert_same_weights, sgd
-from ranks import DEVICE, ONE_MODE, line, needs_gpu, on_ranks
+from ranks import DEVICE, ONE_MODE, line, needs_gpu, on_ranks, rank_environment
 from steps import TOP_TIER
 from test_auto_shard import tiny_transformer
 from torch import nn
@@ -21,6 +21,7 @@ from torch.testing import assert_close
 import shardwise
 from shardwise import DataParallel
 from shardwise.checkpoint import StateDictOptions, get_state_dict, set_state_dict
+from shardwise.launcher import RankPool
 from shardwise.step.peers import Peers
 from shardwise.step.subjects import Subjects
 
@@ -218,6 +219,18 @@ def test_a_capture_that_fails_costs_only_time(rank, failing):
     run_both(step, model, plain, (sgd(model), sgd(plain)), range(7))
     assert step.tier == 1 and ("loss.item()" if rank in failing else "captur") in step.explain(), step.explain()
     assert torch.rand(3, device=DEVICE).isfinite().all()
+
+
+@needs_gpu
+def test_the_process_group_can_end_while_a_graph_lives():
+    def job():
+        (model, plain), step = sharded_pair(), shardwise.compile(squared_step)
+        run_both(step, model, plain, (sgd(model), sgd(plain)), range(5))
+        dist.destroy_process_group()
+        return step.tier
+
+    with RankPool(2, DEVICE, rank_environment) as pool:
+        assert pool.run(job) == [3, 3]
 
 
 @on_ranks(2, modes=ONE_MODE)

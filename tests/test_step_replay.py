@@ -1,7 +1,10 @@
 """A compiled step gives the eager step's results, whatever changes around it."""
 
+import array
+import contextlib
 import copy
 import dataclasses
+import functools
 import itertools
 import logging
 import os
@@ -22,6 +25,8 @@ from torch.testing import assert_close
 
 import shardwise
 from shardwise import _compiler
+from shardwise.step import loss as step_loss
+from shardwise.step.loss import CompiledLoss
 
 SCALE = 1.0
 
@@ -89,8 +94,21 @@ def test_a_scheduler_between_calls_does_not_stop_replays():
     assert tiers[4:] == [3] * 8, step.explain()
 
 
+def test_a_rate_that_is_no_longer_on_the_device_is_watched_again():
+    def change(world, number):
+        world.optimizer.param_groups[0].update(lr=0.1 / (1 + number // 4), fused=None if number < 6 else False)
+
+    tiers = run_script(plain_script(change), 16, lambda parameters: torch.optim.SGD(parameters, 0.1))[1]
+    assert tiers[4] == tiers[11] == 3 and tiers[12] != 3
+
+
 class Settings:
     scale = 1.0
+
+
+@functools.cache
+def shared_settings():
+    return SimpleNamespace()
 
 
 def set_global(world, value):
@@ -111,6 +129,7 @@ STATE = {  # how to change a number between calls, and how the step reads it
         lambda w, v: v == w.scale or vars(w).update(scale=v, extra=torch.tensor(v, device=DEVICE)),
         lambda w: 1.0 if w.extra is None else w.extra,
     ),
+    "a cached object": (lambda w, v: setattr(shared_settings(), "scale", v), lambda w: shared_settings().scale),
     "a dropout rate": (lambda w, v: setattr(w.model[2], "p", v / 4), lambda w: 1.0),
     "the mode": (lambda w, v: w.model.train(v == 1), lambda w: 1.0),
     "a frozen layer": (lambda w, v: w.model[0].requires_grad_(v == 1), lambda w: 1.0),
@@ -205,7 +224,7 @@ def count_up(world, x):
     return world.scale
 
 
-COUNTER = itertools.count()
+COUNTER, ARRAY = itertools.count(), array.array("d", [1.0])
 IMPURE = {  # what the step does besides, and what the explanation quotes
     "item": (lambda w, x: 1 + (x.sum().item() > 0), "x.sum().item()"),
     "tolist": (lambda w, x: x.tolist()[0][0], "x.tolist()"),
@@ -217,6 +236,7 @@ IMPURE = {  # what the step does besides, and what the explanation quotes
     "Python's random": (lambda w, x: python_random.random(), "python_random.random()"),
     "NumPy's random": (lambda w, x: np.random.rand(), "np.random.rand()"),
     "an iterator": (lambda w, x: 1.0 + (next(COUNTER) < 0), "next(COUNTER)"),
+    "an array": (lambda w, x: ARRAY[0], "ARRAY[0]"),
     "a counter": (count_up, "world.scale += 1"),
     "a list": (lambda w, x: w.log.append(x.sum()) or 1.0, "w.log.append"),
     "its input": (lambda w, x: x.mul_(2).mean(), "argument `x`"),
@@ -297,6 +317,27 @@ def test_compiled_blocks_draw_the_eager_masks_and_follow_changes():
 
     step, tiers = run_script(plain_script(change), 8, kernels=True, graph=False)
     assert tiers == [1, *[2] * 7], step.explain()
+    if DEVICE == "cuda":
+        assert run_script(plain_script(change), 14, kernels=True)[1][-1] == 3
+
+
+@pytest.mark.parametrize("meddling", ["none", "in place", "a hook"])
+def test_the_compiled_loss_reads_logits_from_before_they_were_widened(meddling):
+    results, target = [], torch.arange(6, device=DEVICE)
+    for mode in (contextlib.nullcontext(), CompiledLoss()):
+        low = random(2, 3, 9).bfloat16().requires_grad_()
+        with mock.patch("shardwise.step.loss.SMALLEST_NUMEL", 1), mode:
+            wide = low.float()
+            {"in place": lambda w=wide: w.mul_(2), "a hook": lambda w=wide: w.register_hook(torch.neg)}.get(
+                meddling, int
+            )()
+            with mock.patch(
+                "shardwise.step.loss._compiled", return_value=(spy := mock.Mock(wraps=step_loss._compiled()))
+            ):
+                (value := nn.CrossEntropyLoss(ignore_index=2)(wide.view(-1, 9), target)).backward()
+        results.append((value, low.grad))
+    assert_close(*results)
+    assert spy.call_args.args[0].dtype == (torch.bfloat16 if meddling == "none" else torch.float32)
 
 
 def test_a_second_backward_rules_out_compiled_blocks():

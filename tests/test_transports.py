@@ -44,7 +44,7 @@ def test_gathering_follows_the_shards(rank, dtype):
     ]
     weights = transport.bind(shards, WeightsSpec(layouts, dtype, this_device()))
     saved_view = None
-    for factor, route in zip((1, 2, 4), Route, strict=True):
+    for factor, route in zip((1, 2, 4, 8), Route, strict=True):
         weights.start(route)
         weights.wait()
         saved_view = weights.full[0].T if saved_view is None else saved_view  # as autograd keeps one

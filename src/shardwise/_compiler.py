@@ -6,7 +6,7 @@ import re
 import shutil
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any
 from weakref import WeakSet
 
@@ -18,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 DispatchMode = TorchDispatchMode
 COMPILED_CALL = "_compiled_call_impl"  # the attribute that `Module.compile` sets
+MODULE_TABLES = ("_modules", "_parameters", "_buffers")
 INNER_PACKAGES = ("shardwise", "torch._", "torch.distributed")  # their objects are no state of the user's
 
 
@@ -35,6 +36,12 @@ def forgiving_compiler() -> AbstractContextManager:
 def eager_and_on_this_thread() -> Iterator[None]:
     with torch.compiler.set_stance("force_eager"), torch.autograd.set_multithreading_enabled(False):
         yield
+
+
+def without_mode(kind: type) -> AbstractContextManager:
+    """Leave the innermost function mode for a while, if it is of this kind."""
+    is_innermost = isinstance(torch.overrides._get_current_function_mode(), kind)
+    return torch.overrides._pop_mode_temporarily() if is_innermost else nullcontext()
 
 
 def missing_compiler(device: torch.device) -> str | None:

@@ -161,6 +161,9 @@ def local_of(tensor: Tensor) -> Tensor:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
+local_of_dtensor: Callable[[Tensor], Tensor] = attrgetter("_local_tensor")  # for `map`, with no Python frame
+
+
 def dtensor_handlers() -> dict[Any, Any]:
     """The table that DTensor consults before its own rules for an operator."""
     return DTensor._op_dispatcher._custom_op_handlers

@@ -24,7 +24,7 @@ from shardwise.mesh import is_capturing
 from shardwise.settings import Settings
 from shardwise.transport import Route
 
-_NEEDS_BINDING, _MAY_DIVERGE, _HOST_IS_SLOWER = 1, 2, 4  # flags in the vote that opens a call
+_NEEDS_BINDING, _MAY_DIVERGE, _HOST_IS_SLOWER, _CAPTURES = 1, 2, 4, 8  # flags in the vote that opens a call
 
 
 @dataclass(eq=False, slots=True)
@@ -139,10 +139,10 @@ class RootCalls:
 
     def _vote(self, op: Op, subject: int, flags: int, tree: Tree) -> int:
         """This is also the fence after which no rank writes to its shards."""
-        host_is_slower = self._traffic.host_is_slower and not is_capturing(tree.root.device)  # a replay has no host
-        flags |= _MAY_DIVERGE * (not tree.root.options.static_graph) | _HOST_IS_SLOWER * host_is_slower
-        flags = self._agreement.vote(op, subject, flags)
-        self._traffic.route = Route.FEW_CALLS if flags & _HOST_IS_SLOWER else Route.FEW_COPIES
+        flags |= _MAY_DIVERGE * (not tree.root.options.static_graph) | _HOST_IS_SLOWER * self._traffic.host_is_slower
+        flags = self._agreement.vote(op, subject, flags | _CAPTURES * is_capturing(tree.root.device))
+        eager_route = Route.FEW_CALLS if flags & _HOST_IS_SLOWER else Route.FEW_COPIES
+        self._traffic.route = Route.FEW_NODES if flags & _CAPTURES else eager_route
         self._agreement.static = not flags & _MAY_DIVERGE or len(self._agreement.channel.ranks) == 1
         return flags
 

@@ -120,7 +120,7 @@ class _Runner:
         self.kernel_obstacle = obstacle_to_kernels(subjects, self._inspector.seen, self._wants_kernels)
         self._kernels = None if self.kernel_obstacle else Kernels(subjects)
         if self.graph_obstacle == WARMING_UP:
-            self._replayer = Replayer(subjects, self._inspector, needs_warm_up=self._kernels is not None)
+            self._replayer = Replayer(subjects, self._inspector, compiles=self._kernels is not None)
         return output
 
     def _run(self, arguments: Arguments) -> Any:

@@ -6,12 +6,12 @@ from operator import attrgetter, is_
 from typing import Any, NamedTuple
 
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from shardwise import _torch
 
 Path = tuple[str, ...]  # the names that lead to a value
 _NUMBERS_AND_TEXT = (bool, int, float, complex, str, bytes)
-_flags_of = attrgetter("requires_grad", "shape")
 
 
 class Change(NamedTuple):
@@ -28,7 +28,7 @@ class Guards:
         self._readers: list[Callable[[], Any]] = []
         self._reader_paths: list[Path] = []
         self._tensors: list[Tensor] = []
-        self._tensor_paths: list[Path] = []
+        self._tensor_paths: dict[int, Path] = {}
 
     def watch_items(self, view: Collection, path: Path, keys: list[str] | None = None) -> None:
         if len(view):
@@ -45,10 +45,12 @@ class Guards:
     def watch_tensor(self, tensor: Tensor, path: Path) -> None:
         """Its memory, not its values, which a replay reads afresh."""
         self._tensors.append(tensor)
-        self._tensor_paths.append(path)
+        self._tensor_paths[id(tensor)] = path
 
     def seal(self) -> None:
         self._trained = [tensor for tensor in self._tensors if tensor.requires_grad]
+        self._sharded = [tensor for tensor in self._tensors if isinstance(tensor, DTensor)]
+        self._plain = [tensor for tensor in self._tensors if not isinstance(tensor, DTensor)]
         self._lengths, self._items, self._memory, self._hooks = self._look()
 
     def change(self) -> Change | None:
@@ -65,7 +67,8 @@ class Guards:
                     return Change(path, isinstance(then, Tensor) or path[-1:] in [("state",), ("param_groups",)])
             self._items = items
         if memory != self._memory:
-            return Change(self._tensor_paths[_first_difference(memory, self._memory) % len(self._tensors)], True)
+            tensors = [*self._sharded, *self._plain, *self._plain, *self._tensors]  # in the order of `memory`
+            return Change(self._tensor_paths[id(tensors[_first_difference(memory, self._memory)])], True)
         return None if hooks == self._hooks else Change(("register_hook",), False)
 
     def _spans(self) -> Any:
@@ -74,7 +77,8 @@ class Guards:
     def _look(self) -> tuple[list[int], list[Any], list[Any], list[Any]]:
         """This runs before each replay, so the loops are left to C."""
         items = [*chain.from_iterable(self._views), *[read() for read in self._readers]]
-        memory = [*map(Tensor.data_ptr, map(_torch.local_of, self._tensors)), *map(_flags_of, self._tensors)]
+        memory: list[Any] = [*map(Tensor.data_ptr, chain(map(_torch.local_of_dtensor, self._sharded), self._plain))]
+        memory += [*map(Tensor.size, self._plain), *map(attrgetter("requires_grad"), self._tensors)]
         tables = chain(map(_torch.gradient_hooks, self._trained), map(_torch.post_accumulate_hooks, self._trained))
         return [*map(len, self._views)], items, memory, [*chain.from_iterable(filter(None, tables))]
 

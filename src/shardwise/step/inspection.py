@@ -105,7 +105,7 @@ class Inspector:
         return output, Variant(key, reach.guards, parameters, reads, (arguments.objects, older), self._admits_capture)
 
     def describe(self, path: Path) -> str:
-        shown = ".".join(name for name in path if name not in ("_modules", "_parameters", "_buffers"))
+        shown = ".".join(name for name in path if name not in _compiler.MODULE_TABLES)
         return f"`{shown}`" + (f" at {place}" if (place := self.seen.place_of_name(*path)) else "")
 
     def describe_error(self, error: Exception) -> str:

@@ -2,6 +2,8 @@
 
 import contextlib
 from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
 import torch
 from torch import nn
@@ -10,6 +12,7 @@ from shardwise import _compiler
 from shardwise.engine.blocks import choose_blocks
 from shardwise.engine.module import has_forward
 from shardwise.engine.unit import unit_of
+from shardwise.step.loss import outside_the_mode
 from shardwise.step.subjects import Subjects
 from shardwise.step.tracing import Trace
 
@@ -34,8 +37,11 @@ class Kernels:
     def __init__(self, subjects: Subjects) -> None:
         blocks = (block for model in subjects.models for block in _blocks_of(model))
         # With PyTorch's own random kernels, dropout draws the masks that the eager step would.
-        options = {"fallback_random": True}
-        self._calls = {b: torch.compile(_compiler.plain_call(b), options=options) for b in blocks}  # type: ignore[arg-type]
+        options: dict[str, Any] = {"fallback_random": True}
+        self._calls = {
+            block: partial(outside_the_mode, torch.compile(_compiler.plain_call(block), options=options))
+            for block in blocks
+        }
 
     @contextlib.contextmanager
     def enabled(self) -> Iterator[None]:

@@ -34,12 +34,13 @@ class FastOptimizers:
         self._for_graphs = for_graphs
         self._optimizers = [optimizer for optimizer in optimizers if type(optimizer) in (*_FUSED, *_FOREACH)]
         self._rates: dict[tuple[Optimizer, int], tuple[Tensor, float]] = {}  # on the device, and what that holds
+        self._scheduled: set[tuple[Optimizer, int]] = set()
         self._undo: list[tuple[Group, Group]] = []
 
     @property
     def scheduled_groups(self) -> list[Group]:
-        """Those whose learning rate a replay reads from the device."""
-        return [optimizer.param_groups[index] for optimizer, index in self._rates]
+        """Those whose learning rate the last `step()` read from the device."""
+        return [optimizer.param_groups[index] for optimizer, index in self._scheduled]
 
     def send_rates(self) -> None:
         for (optimizer, index), (tensor, _) in self._rates.items():
@@ -61,6 +62,7 @@ class FastOptimizers:
 
     def _speed_up(self, optimizer: Optimizer, *_: Any) -> None:
         for index, group in enumerate(optimizer.param_groups):
+            self._scheduled.discard((optimizer, index))
             parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
             if not parameters or group.get("differentiable") or any(p.grad.is_sparse for p in parameters):
                 continue
@@ -72,6 +74,7 @@ class FastOptimizers:
             if device.type == "cuda" and (fuses or changes.get("capturable")):
                 _move_scalars(optimizer, parameters)
             if self._for_graphs and fuses and not isinstance(group["lr"], Tensor):
+                self._scheduled.add((optimizer, index))
                 changes["lr"] = self._rate_on(device, (optimizer, index), float(group["lr"]))
             self._undo.append((group, {key: group[key] for key in changes}))
             group.update(changes)

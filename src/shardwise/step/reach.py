@@ -1,13 +1,15 @@
 """Following the names that a step used to everything that it could have read, and guarding that."""
 
+import ctypes
 import gc
+import io
 import sys
 import weakref
-from collections import deque
+from collections import OrderedDict, defaultdict, deque
 from collections.abc import Collection, Iterator, Mapping
 from contextvars import ContextVar
 from enum import Enum
-from functools import partial
+from functools import cache, partial
 from types import BuiltinFunctionType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
@@ -20,12 +22,15 @@ from shardwise import _compiler, _torch
 from shardwise.engine.unit import Unit
 from shardwise.step.adoption import present_form
 from shardwise.step.guards import Guards, Path
-from shardwise.step.tracing import Trace, computes_names, contents_of, is_trusted
+from shardwise.step.tracing import PURE_MODULES, Trace, computes_names, contents_of, is_trusted
 
 MOST_OBJECTS = 500_000
 _ABSENT = object()
 _UNCHANGING = (type(None), int, float, complex, str, bytes, range, slice, Enum, np.generic, np.ufunc, np.dtype)
+_CACHED_FUNCTION = type(cache(int))
 _UNWATCHABLE = (
+    ctypes._SimpleCData,
+    ctypes.Array,
     Iterator,
     np.ndarray,
     bytearray,
@@ -94,15 +99,16 @@ class Reach:
                 self._visit_named(vars(base), path)
         elif issubclass(kind, MethodType | BuiltinFunctionType):
             self._waiting.append((value.__self__, path))
-        elif issubclass(kind, _UNWATCHABLE) or kind.__module__.startswith("_cython"):
-            if not self._named.isdisjoint(path[-1:]) and not kind.__module__.endswith("_io"):
+        elif _hides_its_state(kind):
+            if path[-1] in self._named:
                 self.unwatchable = self.unwatchable or (kind.__name__, path)
         elif kind is Unit:
             self.units.add(value)
             self.guards.watch_items(vars(value.options).values(), path, list(vars(value.options)))
         elif issubclass(kind, nn.Module | Optimizer) or not kind.__module__.startswith(_compiler.INNER_PACKAGES):
             self._visit_contents(value, path)
-            self._visit_attributes(value, path)
+            if kind not in (dict, OrderedDict, defaultdict, list, tuple, set):
+                self._visit_attributes(value, path)
 
     def _visit_tensor(self, tensor: Tensor, path: Path) -> None:
         if _torch.storage_id(_torch.local_of(tensor)):
@@ -123,7 +129,7 @@ class Reach:
             self.guards.watch_items(
                 base.values(value), path, [*map(str, keys)] if set(map(type, keys)) == {str} else None
             )
-            if keys:
+            if keys and path[-1] not in _compiler.MODULE_TABLES:  # whose keys go with their values
                 self.guards.watch_items(base.keys(value), path)
         elif issubclass(kind, list | set | deque):
             self.guards.watch_items(value, path)
@@ -132,6 +138,10 @@ class Reach:
             items = list(value)
         elif issubclass(kind, partial):
             items = [value.func, value.args, value.keywords]
+        elif kind is _CACHED_FUNCTION:
+            items = [
+                item for held in gc.get_referents(value) for item in (held.values() if type(held) is dict else [held])
+            ]
         elif kind is weakref.ref:
             items = [value()]
         elif kind is ContextVar:
@@ -157,10 +167,19 @@ class Reach:
         self.guards.watch_items(attributes.values(), path, list(attributes))
         follows_all = is_open or is_trusted(kind.__module__) or issubclass(kind, Optimizer)
         for name, item in attributes.items():
-            if follows_all or name in self._names or name.startswith("_"):
+            is_idle = name.startswith("_") and ("state_dict" in name or "shardwise_parameters" in name)
+            if name in self._names or ((follows_all or name.startswith("_")) and not is_idle):
                 self._waiting.append((item, (*path, name)))
 
     def _visit_named(self, table: Mapping[str, Any], path: Path) -> None:
         for name in self._names.intersection(table):
             if not name.startswith("__"):
                 self._follow(partial(table.get, name, _ABSENT), (*path, name))
+
+
+def _hides_its_state(kind: type) -> bool:
+    """Whether its instances may change in C, where no guard can look. Any use of a file is a call, which is seen."""
+    package = kind.__module__.partition(".")[0].lstrip("_")
+    has_attributes = kind.__dictoffset__ or hasattr(kind, "__slots__")
+    is_opaque = package.startswith("cython") or not (has_attributes or package in (*PURE_MODULES, "datetime"))
+    return (is_opaque or issubclass(kind, _UNWATCHABLE)) and not issubclass(kind, io.IOBase)

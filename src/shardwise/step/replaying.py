@@ -2,6 +2,8 @@
 
 from collections import Counter
 from collections.abc import Callable, Hashable
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +12,7 @@ from shardwise import _compiler, _torch
 from shardwise.step.arguments import Arguments
 from shardwise.step.graphs import CapturedStep, CudaGraph, gradient_of, told_of_capture
 from shardwise.step.inspection import Inspector, Variant, obstacle_in_engine
+from shardwise.step.loss import CompiledLoss
 from shardwise.step.peers import Peers
 from shardwise.step.subjects import Subjects
 
@@ -37,9 +40,9 @@ def obstacle_to_graphs(subjects: Subjects, wanted: bool) -> str | None:
 
 
 class Replayer:
-    def __init__(self, subjects: Subjects, inspector: Inspector, needs_warm_up: bool) -> None:
+    def __init__(self, subjects: Subjects, inspector: Inspector, compiles: bool) -> None:
         self._subjects, self._inspector, self._peers = subjects, inspector, Peers(subjects)
-        self._device, self._parameters, self._needs_warm_up = subjects.device, subjects.parameters, needs_warm_up
+        self._device, self._parameters, self._compiles = subjects.device, subjects.parameters, compiles
         self._variants: list[Variant] = []  # the one last used comes first
         self._looks: Counter[Hashable] = Counter()
         self._obstacles: dict[Hashable, str] = {}
@@ -70,8 +73,7 @@ class Replayer:
             self.obstacle = obstacle or ("another rank cannot replay this call" if is_ready else WARMING_UP)
             if not variant.is_warm:  # compile the path that the capture will take
                 variant.is_warm = True
-                with told_of_capture(variant.admits_capture):
-                    return run(arguments)
+                return self._run_as_captured(variant, run, arguments)
         elif obstacle:
             self.obstacle = obstacle
         elif self._is_worth_a_look(key, last_key):
@@ -113,22 +115,32 @@ class Replayer:
         self._looks[key] += 1
         self._allowance, self.looked = self._allowance - 1, True
         output, verdict = self._inspector.inspect(run_eagerly, arguments, key)
-        if isinstance(verdict, Variant):
-            verdict.is_warm, self._parameters = not self._needs_warm_up, verdict.parameters
+        if isinstance(verdict, Variant) and [*map(id, verdict.parameters)] != [*map(id, self._parameters)]:
+            self._parameters, self._variants = verdict.parameters, []  # the keys told of other parameters' gradients
+        elif isinstance(verdict, Variant):
+            verdict.is_warm = not self._compiles
             self._variants = [verdict, *self._variants[: MOST_VARIANTS - 1]]
         elif verdict and verdict == self._obstacles.get(key):  # so it was not a matter of one call
             self._looks[key] = LOOKS_PER_KEY
         self.obstacle = self._obstacles[key] = verdict if isinstance(verdict, str) else WARMING_UP
         return output
 
+    def _run_as_captured(self, variant: Variant, run: Run, arguments: Arguments) -> Any:
+        with told_of_capture(variant.admits_capture), CompiledLoss() if self._compiles else nullcontext():
+            return run(arguments)
+
     def _capture(self, variant: Variant, arguments: Arguments, run: Run) -> str | None:
         """All ranks capture in the same call, so the graphs' collectives match even where their code differs."""
         self._captures, self._allowance = self._captures + 1, self._allowance - 1
         variant.captured, variant.capture_number, problem = None, 0, None
         try:
-            with told_of_capture(variant.admits_capture), torch.compiler.set_stance("eager_on_recompile"):
+            with torch.compiler.set_stance("eager_on_recompile"):
                 captured = CapturedStep(
-                    CudaGraph(self._device), run, arguments, variant.parameters, variant.reads_gradients
+                    CudaGraph(self._device),
+                    partial(self._run_as_captured, variant, run),
+                    arguments,
+                    variant.parameters,
+                    variant.reads_gradients,
                 )
         except Exception as error:  # the step has run well on these arguments, so the capture is the cause
             problem = f"capturing it failed: {self._inspector.describe_error(error)}"

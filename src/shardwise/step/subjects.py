@@ -56,7 +56,7 @@ class Finder:
         for value in values:
             if isinstance(value, _PLAIN):
                 continue
-            if isinstance(value, nn.Module | Optimizer):
+            if isinstance(value, Optimizer) or (isinstance(value, nn.Module) and any(True for _ in value.parameters())):
                 yield value
             if depth and isinstance(value, list | tuple | dict):
                 if len(value) <= LONGEST_COLLECTION:

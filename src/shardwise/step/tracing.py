@@ -25,7 +25,7 @@ from typing import Any, NamedTuple
 
 TRUSTED = ("torch", "shardwise")
 # The modules whose C functions only compute, from values that guards can watch.
-_PURE = {
+PURE_MODULES = {
     *("abc", "bisect", "builtins", "collections", "contextvars", "functools", "heapq", "itertools", "math", "operator"),
     *("re", "sre", "string", "struct", "sys", "thread", "torch", "types", "typing", "warnings", "weakref"),
 }
@@ -177,7 +177,7 @@ class Trace:
             module, name = _home_of(function), function.__name__
             if module.startswith("torch") and name in ("numpy", "tolist"):
                 self.note_obstacle("the host reads a tensor's values", frame)
-            elif module.partition(".")[0].lstrip("_") not in _PURE or (
+            elif module.partition(".")[0].lstrip("_") not in PURE_MODULES or (
                 module == "builtins" and name in _IMPURE_BUILTINS
             ):
                 self.note_obstacle(f"it calls {name if module == 'builtins' else f'{module}.{name}'}", frame)

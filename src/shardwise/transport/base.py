@@ -19,6 +19,7 @@ class Route(IntEnum):
 
     FEW_COPIES = auto()  # the least work for the device
     FEW_CALLS = auto()  # the least work for the host
+    FEW_NODES = auto()  # the least time in a CUDA graph
     NEARBY = auto()  # gather from what `free(keep_nearby=True)` kept on all ranks
 
 

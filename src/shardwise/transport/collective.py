@@ -20,9 +20,10 @@ from shardwise.transport.wires import CustomWire, Wait, Wire
 class CollectiveTransport:
     def __init__(self, wire: Wire, lane: Lane, pack_below_bytes: int | None = None) -> None:
         self.wire = wire
-        self._lanes = {Route.FEW_COPIES: lane, Route.NEARBY: lane, Route.FEW_CALLS: Lane()}
+        self._lanes = {Route.FEW_COPIES: lane, Route.FEW_NODES: lane, Route.NEARBY: lane, Route.FEW_CALLS: Lane()}
         self._pack_below = {
             Route.FEW_COPIES: wire.pack_below_bytes if pack_below_bytes is None else pack_below_bytes,
+            Route.FEW_NODES: wire.pack_below_bytes_in_graph if pack_below_bytes is None else pack_below_bytes,
             Route.FEW_CALLS: wire.pack_below_bytes_for_host if pack_below_bytes is None else pack_below_bytes,
         }
         self.name, self.rank, self.size = wire.name, wire.group.rank(), wire.group.size()

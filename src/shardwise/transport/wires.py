@@ -34,6 +34,7 @@ class Wire:
     name = "gloo"
     pack_below_bytes = 1 << 18  # smaller tensors are cheaper to copy into one buffer than to send one by one
     pack_below_bytes_for_host = pack_below_bytes  # the same, when the host's time is all that counts
+    pack_below_bytes_in_graph = pack_below_bytes
 
     def __init__(self, group: ProcessGroup) -> None:
         self.group = group
@@ -96,6 +97,7 @@ class NcclWire(Wire):
     """One coalesced call for all buffers. Waiting for it makes the current stream wait, not the host."""
 
     name = "nccl"
+    pack_below_bytes_in_graph = 1 << 23  # a GPU copies this much in the time that a message takes to start
     pack_below_bytes_for_host = 1 << 25  # a GPU copies this much in the time that the host takes to queue a message
 
     def all_gather(self, buffers: Sequence[Rows]) -> Wait:
@@ -109,7 +111,7 @@ class NcclWire(Wire):
 class CustomWire(Wire):
     """The user's own all-gather or reduce-scatter, with PyTorch's interface, on buffers that it allocates."""
 
-    pack_below_bytes = pack_below_bytes_for_host = sys.maxsize
+    pack_below_bytes = pack_below_bytes_for_host = pack_below_bytes_in_graph = sys.maxsize
 
     def __init__(self, default: Wire, all_gather: Any, reduce_scatter: Any) -> None:
         super().__init__(default.group)
