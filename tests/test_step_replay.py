@@ -318,7 +318,8 @@ def test_compiled_blocks_draw_the_eager_masks_and_follow_changes():
     step, tiers = run_script(plain_script(change), 8, kernels=True, graph=False)
     assert tiers == [1, *[2] * 7], step.explain()
     if DEVICE == "cuda":
-        assert run_script(plain_script(change), 14, kernels=True)[1][-1] == 3
+        step, tiers = run_script(plain_script(change), 14, kernels=True)
+        assert tiers[-1] == 3, (tiers, step.explain())
 
 
 @pytest.mark.parametrize("meddling", ["none", "in place", "a hook"])

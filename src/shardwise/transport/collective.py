@@ -36,19 +36,23 @@ class CollectiveTransport:
         return GatheredWeights(shards, spec, self.wire, self._lanes, counts, nearby)
 
     def reduce(self, gradients: Sequence[Tensor], packing: Packing, scale: float, route: Route) -> Pending:
-        return self._lanes[route].run(functools.partial(self._reduce, gradients, packing, scale))
+        return self._lanes[route].run(
+            functools.partial(self._reduce, gradients, packing, scale, _Rows(packing, gradients[0].device))
+        )
 
     def all_reduce(self, tensors: Sequence[Tensor], packing: Packing, scale: float, route: Route) -> Pending:
-        return self._lanes[route].run(functools.partial(self._all_reduce, tensors, packing, scale))
+        return self._lanes[route].run(
+            functools.partial(self._all_reduce, tensors, packing, scale, _Rows(packing, tensors[0].device))
+        )
 
-    def _reduce(self, gradients: Sequence[Tensor], packing: Packing, scale: float) -> Pending:
+    def _reduce(self, gradients: Sequence[Tensor], packing: Packing, scale: float, rows: "_Rows") -> Pending:
         gradients, scale = _scale_early_if_needed(gradients, packing, scale)
         if (count := self._unpacked_counts.get(packing)) is None:
             # Whatever the route, so that sums always round alike.
             count = self._unpacked_counts[packing] = self._count_unpacked(
                 packing.layouts, packing.dtype, Route.FEW_COPIES
             )
-        row, dtype = packing.new_row(gradients[0].device), packing.dtype
+        row, dtype = rows.for_sum(), packing.dtype
         inputs, widths = [], packing.sizes[:count]
         for index, gradient in enumerate(gradients[:count]):
             if gradient.dtype is dtype and packing.layouts[index].is_even:
@@ -60,14 +64,14 @@ class CollectiveTransport:
             widths.append(rest)
         outputs = list(row.split_with_sizes(widths)) if count else [row]
         wait = self.wire.reduce_scatter(outputs, inputs) if inputs else None
-        return lambda: _finish(wait, row, packing, scale)
+        return lambda: rows.finish(wait, row, scale)
 
-    def _all_reduce(self, tensors: Sequence[Tensor], packing: Packing, scale: float) -> Pending:
+    def _all_reduce(self, tensors: Sequence[Tensor], packing: Packing, scale: float, rows: "_Rows") -> Pending:
         tensors, scale = _scale_early_if_needed(tensors, packing, scale)
-        row = packing.new_row(tensors[0].device)
+        row = rows.for_sum()
         packing.pack(tensors, row[None])
         wait = self.wire.all_reduce(row)
-        return lambda: _finish(wait, row, packing, scale)
+        return lambda: rows.finish(wait, row, scale)
 
     def _packed(self, tensors: Sequence[Tensor], packing: Packing, first: int, width: int) -> Tensor:
         buffer = tensors[0].new_empty(self.size, width, dtype=packing.dtype)
@@ -97,13 +101,31 @@ def _scale_early_if_needed(tensors: Sequence[Tensor], packing: Packing, scale: f
     return tensors, scale
 
 
-def _finish(wait: Wait | None, row: Tensor, packing: Packing, scale: float) -> list[Tensor]:
-    if wait:
-        wait()
-    if row.dtype == packing.result_dtype:
-        return packing.shards_in(row if scale == 1 else row.mul_(scale))
-    scaled = row * _factor(scale, packing.result_dtype, row.device)
-    return packing.shards_in(scaled if scaled.dtype is packing.result_dtype else scaled.to(packing.result_dtype))
+class _Rows:
+    """The memory for a sum and for its result.
+
+    The result's is taken on the calling stream. There it can reuse what activations have freed, as a side stream's
+    cannot.
+    """
+
+    def __init__(self, packing: Packing, device: torch.device) -> None:
+        self._packing, self._device, self._widens = packing, device, packing.dtype != packing.result_dtype
+        if self._widens:
+            self._result = torch.empty(packing.width, dtype=packing.result_dtype, device=device)
+        else:
+            self._result = packing.new_row(device)
+
+    def for_sum(self) -> Tensor:
+        return self._packing.new_row(self._device) if self._widens else self._result
+
+    def finish(self, wait: Wait | None, total: Tensor, scale: float) -> list[Tensor]:
+        if wait:
+            wait()
+        if self._widens:
+            torch.mul(total, _factor(scale, self._result.dtype, self._device), out=self._result)
+        elif scale != 1:
+            total.mul_(scale)
+        return self._packing.shards_in(self._result)
 
 
 @functools.lru_cache(maxsize=64)
