@@ -10,10 +10,11 @@ import torch.distributed as dist
 from models import Block, Net, build, net_loss, on_device, random, sharded_pair, split_blocks, tokens
 from parity import assert_same_gradients, assert_same_weights, sgd
 from ranks import DEVICE, ONE_MODE, line, needs_gpu, on_ranks, rank_environment
-from steps import TOP_TIER
+from steps import TOP_TIER, with_graphs
 from test_auto_shard import tiny_transformer
 from torch import nn
 from torch.backends.cudnn import flags as cudnn_flags
+from torch.distributed import fsdp
 from torch.distributed.tensor import Replicate, Shard
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
@@ -295,6 +296,16 @@ def test_a_tensor_parallel_model_with_dropout(rank, on_split):
         results.append([run(net, optimizer, random(3, 8)) for _ in range(7)])
     assert_close(*results)
     assert step.tier == (1 if on_split else TOP_TIER), step.explain()
+
+
+@on_ranks(2, modes=ONE_MODE)
+def test_models_under_pytorchs_own_engines_are_not_captured(rank):
+    for distribute in (DistributedDataParallel, fsdp.fully_shard):
+        (model, plain), step = on_device(Net), shardwise.compile(squared_step)
+        model = distribute(model)
+        with with_graphs():
+            run_both(step, model, plain, (sgd(model), sgd(plain)), range(4))
+        assert "PyTorch's own DDP and FSDP" in step.explain()
 
 
 @on_ranks(2, modes=ONE_MODE)

@@ -22,6 +22,7 @@ from steps import with_graphs
 from test_auto_shard import tiny_transformer
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import shardwise
 from shardwise import _compiler
@@ -207,6 +208,21 @@ def test_gradients_that_the_user_keeps_are_not_overwritten():
     assert run_script(plain_script(lambda world, number: number != 6 and keep(world, number)))[1][6] == 3
 
 
+def test_the_optimizer_may_step_outside():
+    def script(world):
+        def between(step, number):
+            usual(step, number)
+            if number == 6:
+                world.log.append(world.model[3].weight.grad)
+            world.optimizer.step()
+            world.optimizer.zero_grad()
+
+        return lambda x: world.model(x).square().mean().backward(), between
+
+    tiers = run_script(script)[1]
+    assert tiers[3:7] == [3] * 4 and tiers[-1] == 3
+
+
 def test_loading_between_calls():
     def load(world, number):
         if number == 2:
@@ -263,6 +279,32 @@ def test_a_scheduler_inside_the_step_keeps_running():
         return body, usual
 
     assert "scheduler" in run_script(script)[0].explain()
+
+
+def test_activation_checkpointing_recomputes_the_same_masks():
+    def script(world):
+        def body(x):
+            world.optimizer.zero_grad()
+            (loss := checkpoint(world.model[2:], world.model[0](x), use_reentrant=False).square().mean()).backward()
+            world.optimizer.step()
+            return loss
+
+        return body, usual
+
+    print(run_script(script, graph=DEVICE == "cuda")[0].explain())
+
+
+def test_a_tensor_that_no_optimizer_holds_still_gets_its_gradient():
+    def script(world):
+        stray = torch.ones((), device=DEVICE, requires_grad=True)
+
+        def between(step, number):
+            stray.grad = None
+            return usual(step, number), stray.grad
+
+        return lambda x: update(world, x, stray), between
+
+    assert "belongs to no model" in run_script(script)[0].explain()
 
 
 def test_a_forward_alone_keeps_its_graph():

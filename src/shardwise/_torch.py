@@ -84,6 +84,13 @@ def is_data_parallel_wrapper(module: object) -> bool:
     return any(base.__name__ == "DistributedDataParallel" for base in type(module).__mro__)
 
 
+def is_distributed_by_pytorch(module: nn.Module) -> bool:
+    is_composed = any(key.startswith("__composable_api") for key in vars(module))
+    return (
+        is_composed or is_data_parallel_wrapper(module) or type(module).__module__.startswith("torch.distributed.fsdp")
+    )
+
+
 def keeps_running_statistics(module: nn.Module) -> bool:
     return isinstance(module, nn.modules.batchnorm._NormBase) and module.track_running_stats
 

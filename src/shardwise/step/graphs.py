@@ -113,7 +113,15 @@ class CapturedStep:
 
     def is_gradient_kept(self) -> bool:
         """Whether the user holds a gradient of the last replay, which the next would overwrite."""
-        return self._holders is not None and any(map(int.__gt__, self._count_holders(), self._holders))
+        if self._holders is None or not self._left:
+            return False
+        # Count as after a replay, with each gradient on its parameter.
+        others = [(p, p.grad) for p, left in zip(self._writers, self._written, strict=True) if p.grad is not left]
+        self._leave_gradients()
+        is_kept = any(map(int.__gt__, self._count_holders(), self._holders))
+        for parameter, gradient in others:
+            parameter.grad = gradient
+        return is_kept
 
     def replay(self, inputs: Sequence[Tensor]) -> Any:
         with torch.no_grad():

@@ -2,7 +2,7 @@
 
 import inspect
 import traceback
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -69,34 +69,29 @@ class Inspector:
         ):
             output = run(arguments)
         grew, change = self.seen.absorb(trace), before.change()
-        after, reach = Arguments(arguments.args, arguments.kwargs), self._reach(trace, arguments)
-
+        reach = self._reach(trace, arguments)
         if trace.obstacle and askers and not self._admits_capture:
             self._admits_capture = True
             return output, None
-        if trace.obstacle:
-            return output, trace.obstacle
-        if reach.unwatchable:
-            return (
-                output,
-                f"it uses a {reach.unwatchable[0]} that cannot be watched, {self.describe(reach.unwatchable[1])}",
-            )
-        if change:
-            return output, f"it changes {self.describe(change.path)}"
-        if after.key != arguments.key or _versions(after) != versions:
-            return (
-                output,
-                f"it changes its argument {self.describe(self._changed_argument(arguments, after, versions))}",
-            )
-        if draws != [group.streams.own_draws for group in subjects.groups]:
-            return output, "it draws random numbers for a tensor-parallel activation"
-        keeps_graph = not watch.ran_backward or self.seen.place_of_second_backward() is not None
-        if obstacle := _obstacle_in_output(output, keeps_graph) or obstacle_in_engine(subjects):
+
+        def obstacles() -> Iterator[str | None]:
+            yield trace.obstacle
+            if reach.unwatchable:
+                yield f"it uses a {reach.unwatchable[0]} that cannot be watched, {self.describe(reach.unwatchable[1])}"
+            if change:
+                yield f"it changes {self.describe(change.path)}"
+            yield self._changed_argument(arguments, versions)
+            if draws != [group.streams.own_draws for group in subjects.groups]:
+                yield "it draws random numbers for a tensor-parallel activation"
+            yield _obstacle_in_output(output, not watch.ran_backward or bool(self.seen.place_of_second_backward()))
+            yield obstacle_in_engine(subjects)
+            if any(watch.used(p.sharded) for unit in reach.units.difference(subjects.units) for p in unit.parameters):
+                yield "it uses a sharded model that is not among its arguments"
+            if any(map(watch.used, set(reach.trained).difference(parameters))):
+                yield "it uses a trainable tensor that belongs to no model or optimizer among its arguments"
+
+        if obstacle := next(filter(None, obstacles()), None):
             return output, obstacle
-        if not reach.units <= set(subjects.units):
-            return output, "it uses a sharded model that is not among its arguments"
-        if reach.trained - {*map(id, parameters)}:
-            return output, "it uses a trainable tensor that belongs to no model or optimizer among its arguments"
         if grew:
             return output, None
         reads = [storage in watch.older_storages for storage in storages]
@@ -124,13 +119,14 @@ class Inspector:
         roots["optimizer"] = (roots.get("optimizer"), *self._subjects.optimizers)
         return Reach(trace, roots, self._optimizers.scheduled_groups)
 
-    def _changed_argument(self, before: Arguments, after: Arguments, versions: list[Any]) -> Path:
-        changed = {identity for identity, _ in set(versions) - set(_versions(after))}
+    def _changed_argument(self, before: Arguments, versions: list[tuple[int, int]]) -> str | None:
+        after = Arguments(before.args, before.kwargs)
+        changed = {identity for identity, _ in set(versions) ^ set(_versions(after))}
         values = (*before.args, *before.kwargs.values())
         for (name, old), (_, new), value in zip(before.key, after.key, values, strict=True):
-            if old != new or changed.intersection(map(id, find_tensors(value))):
-                return (self.name_of(name),)
-        return ("a tensor",)
+            if old != new or (changed and changed.intersection(map(id, find_tensors(value)))):
+                return f"it changes its argument {self.describe((self.name_of(name),))}"
+        return None
 
 
 def obstacle_in_engine(subjects: Subjects) -> str | None:

@@ -23,6 +23,10 @@ class OperatorWatch(_compiler.DispatchMode):
         self.older_storages: dict[int, weakref.ref] = {}  # those that the step used and did not make
         self.ran_backward = False
 
+    def used(self, tensor: Tensor) -> bool:
+        """Whether the step used the memory of a tensor from before it."""
+        return _torch.storage_id(_torch.local_of(tensor)) in self.older_storages
+
     def __torch_dispatch__(self, operator: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
         inputs = _tensors_in((*args, *(kwargs or {}).values()))
         older = [tensor for tensor in inputs if _torch.storage_id(tensor) not in self._made]
@@ -33,7 +37,9 @@ class OperatorWatch(_compiler.DispatchMode):
         aliased = () if operator is aten.lift_fresh.default else map(_torch.storage_id, older)
         self._made |= {*map(_torch.storage_id, outputs)} - {*aliased}
         self.ran_backward |= _torch.current_backward_id() != -1
-        if what := self._obstacle(operator, args, kwargs or {}, inputs, older, outputs):
+        if isinstance(result, Tensor) and result.is_sparse:
+            self._trace.note_obstacle("it makes a sparse tensor", sys._getframe())
+        elif what := self._obstacle(operator, args, kwargs or {}, inputs, older, outputs):
             self._trace.note_obstacle(what, sys._getframe())
         return result
 

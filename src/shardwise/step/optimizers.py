@@ -67,13 +67,18 @@ class FastOptimizers:
             if not parameters or group.get("differentiable") or any(p.grad.is_sparse for p in parameters):
                 continue
             device = _torch.local_of(parameters[0]).device
-            fuses = type(optimizer) in _FUSED and _can_fuse(optimizer, group, parameters)
+            fuses = group.get("fused") or (type(optimizer) in _FUSED and _can_fuse(optimizer, group, parameters))
+            has_tensors = any(isinstance(value, Tensor) for value in (group["lr"], *group.get("betas", ())))
+            if has_tensors and not group.get("fused"):  # only some kernels take settings as tensors
+                continue
             changes: Group = {"fused": fuses, "foreach": not fuses} if "fused" in group else {"foreach": True}
             if self._for_graphs and device.type == "cuda" and "capturable" in group:
                 changes["capturable"] = True
             if device.type == "cuda" and (fuses or changes.get("capturable")):
                 _move_scalars(optimizer, parameters)
-            if self._for_graphs and fuses and not isinstance(group["lr"], Tensor):
+            # In a tensor, the rate has single precision.
+            is_single = all(parameter.dtype != torch.float64 for parameter in parameters)
+            if self._for_graphs and fuses and type(optimizer) in _FUSED and is_single and not has_tensors:
                 self._scheduled.add((optimizer, index))
                 changes["lr"] = self._rate_on(device, (optimizer, index), float(group["lr"]))
             self._undo.append((group, {key: group[key] for key in changes}))
@@ -98,8 +103,6 @@ def _can_fuse(optimizer: Optimizer, group: Group, parameters: list[Any]) -> bool
         local = local_of(parameter)
         if not local.is_floating_point() or not (local.is_cpu or local.is_cuda):
             return False
-        if local.is_cuda and local.dtype == torch.float64:
-            return False  # it would get its learning rate in single precision
         # Fused kernels walk memory and ignore strides.
         others = (local_of(t) for t in (parameter.grad, *state.values()) if isinstance(t, Tensor) and t.ndim)
         if not all(t.is_contiguous() if local.is_contiguous() else t.stride() == local.stride() for t in others):

@@ -46,7 +46,7 @@ class Reach:
 
     def __init__(self, trace: Trace, roots: Mapping[str, Any], scheduled_groups: Collection[dict[str, Any]]) -> None:
         self.guards, self.units = Guards(), set[Unit]()
-        self.trained: set[int] = set()  # the ids of the tensors that may get a gradient
+        self.trained: list[Tensor] = []  # the tensors that may get a gradient
         self.unwatchable: tuple[str, Path] | None = None
         uses = list(trace.uses())
         self._names = {use.name for _, use in uses if not any(kind in use.operation for kind in ("FAST", "DEREF"))}
@@ -114,7 +114,7 @@ class Reach:
         if _torch.storage_id(_torch.local_of(tensor)):
             self.guards.watch_tensor(tensor, path)
         if tensor.requires_grad and tensor.is_leaf:
-            self.trained.add(id(tensor))
+            self.trained.append(tensor)
         self._visit_named(vars(tensor), path)
         self._waiting.extend((hooks(tensor), path) for hooks in (_torch.gradient_hooks, _torch.post_accumulate_hooks))
 

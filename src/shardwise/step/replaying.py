@@ -31,6 +31,8 @@ def obstacle_to_graphs(subjects: Subjects, wanted: bool) -> str | None:
         return "graph=False was passed"
     if obstacle := CudaGraph.obstacle_on(device := subjects.device):
         return obstacle
+    if any(_torch.is_distributed_by_pytorch(module) for model in subjects.models for module in model.modules()):
+        return "the state of PyTorch's own DDP and FSDP cannot be watched"
     groups = [group for unit in subjects.units for group in unit.mesh.groups]
     groups += [group.mesh.get_group() for group in subjects.groups]
     backends = {_torch.backend_name(group, device) for group in groups if group.size() > 1} - {"nccl", "fake"}
