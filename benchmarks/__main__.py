@@ -27,7 +27,11 @@ def measure_row(row, engines, repeats):
             with ExitStack() as own:
                 runs[engine].append(measure(row, engine, shared or own.enter_context(start_ranks(row))))
     return {
-        engine: replace(found[0], milliseconds=statistics.median(run.milliseconds for run in found))
+        engine: replace(
+            found[0],
+            milliseconds=statistics.median(run.milliseconds for run in found),
+            peak_bytes=statistics.median(run.peak_bytes for run in found),
+        )
         for engine, found in runs.items()
     }
 

@@ -21,10 +21,13 @@ from torch.testing import assert_close
 
 import shardwise
 from shardwise import DataParallel
+from shardwise.channel import open_channel
 from shardwise.checkpoint import StateDictOptions, get_state_dict, set_state_dict
 from shardwise.launcher import RankPool
+from shardwise.step.operators import OperatorWatch
 from shardwise.step.peers import Peers
 from shardwise.step.subjects import Subjects
+from shardwise.step.tracing import Trace
 
 PLACEMENTS = {"replicate": (Replicate(),), "fully_shard": (Shard(0),)}
 OPTIMIZERS = {
@@ -306,6 +309,15 @@ def test_models_under_pytorchs_own_engines_are_not_captured(rank):
         with with_graphs():
             run_both(step, model, plain, (sgd(model), sgd(plain)), range(4))
         assert "PyTorch's own DDP and FSDP" in step.explain()
+
+
+@on_ranks(2, modes=ONE_MODE)
+def test_messages_between_hosts_are_no_obstacle_to_a_graph(rank):
+    channel, tensor = open_channel([dist.group.WORLD], torch.device("cpu"), "gloo"), torch.ones(2)
+    with OperatorWatch(trace := Trace(), torch.device("cuda")):
+        assert channel.share(rank) == [0, 1] and trace.obstacle is None
+        tensor.sum()
+    assert "a CPU tensor" in trace.obstacle
 
 
 @on_ranks(2, modes=ONE_MODE)

@@ -11,7 +11,7 @@ from shardwise.step import compile
 
 GPU_FLOPS = 4e14
 HOST_SECONDS_PER_BLOCK = 2.5e-3  # of an eager step
-SECONDS_TO_GAIN_FROM_A_GRAPH = 5.0  # of eager steps that wait for the host
+GRAPH_SET_UP_SECONDS, GRAPH_SET_UP_STEPS = 2.0, 100  # together, what inspecting and capturing cost
 SECONDS_TO_GAIN_FROM_KERNELS = 600.0  # of arithmetic
 
 
@@ -22,6 +22,6 @@ def sped_up(step: Callable[..., Any], job: Job, parameter_count: int) -> Callabl
         return step
     arithmetic = 6 * parameter_count * job.batches.size * job.batches.length / job.ranks / GPU_FLOPS
     host = HOST_SECONDS_PER_BLOCK * getattr(job.source.config.get_text_config(), "num_hidden_layers", 1)
-    graph = (host - arithmetic) * job.steps > SECONDS_TO_GAIN_FROM_A_GRAPH
+    graph = (host - arithmetic) * job.steps > GRAPH_SET_UP_SECONDS + GRAPH_SET_UP_STEPS * host
     kernels = arithmetic * job.steps > SECONDS_TO_GAIN_FROM_KERNELS
     return compile(step, kernels=kernels, graph=graph) if graph or kernels else step

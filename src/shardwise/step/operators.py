@@ -1,6 +1,7 @@
 """Watching the operators that one step runs, for those that need the host."""
 
 import sys
+import traceback
 import weakref
 from typing import Any
 
@@ -39,7 +40,7 @@ class OperatorWatch(_compiler.DispatchMode):
         self.ran_backward |= _torch.current_backward_id() != -1
         if isinstance(result, Tensor) and result.is_sparse:
             self._trace.note_obstacle("it makes a sparse tensor", sys._getframe())
-        elif what := self._obstacle(operator, args, kwargs or {}, inputs, older, outputs):
+        elif (what := self._obstacle(operator, args, kwargs or {}, inputs, older, outputs)) and not _is_agreement():
             self._trace.note_obstacle(what, sys._getframe())
         return result
 
@@ -70,6 +71,12 @@ class OperatorWatch(_compiler.DispatchMode):
         if operator in (aten._to_copy.default, aten.copy_.default) or any(tensor.ndim for tensor in on_host[0]):
             return "it copies between the CPU and the device"
         return None
+
+
+def _is_agreement() -> bool:
+    """Whether the operator is part of a message between ranks on several hosts, which a replay does without."""
+    modules = (str(frame.f_globals.get("__name__")) for frame, _ in traceback.walk_stack(sys._getframe()))
+    return any(module.startswith("shardwise.channel") for module in modules)
 
 
 def _tensors_in(values: Any) -> list[Tensor]:
