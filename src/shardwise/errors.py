@@ -11,6 +11,10 @@ class RankError(ShardwiseError):
     """Another rank died, failed or stayed away."""
 
 
+class CheckpointError(ShardwiseError):
+    """A checkpoint cannot be saved or loaded. All ranks raise it."""
+
+
 class InputError(ShardwiseError):
     """A job cannot start from what the user gave it. The message is one line."""
 

@@ -30,7 +30,9 @@ def read_model(model: nn.Module, submodules: Collection[nn.Module] | None, optio
     }
 
 
-def write_model(model: nn.Module, state: Mapping[str, Any], options: StateDictOptions, fetch: Callable) -> Any:
+def write_model(
+    model: nn.Module, state: Mapping[str, Any], options: StateDictOptions, fetch: Callable = lambda v: v
+) -> Any:
     """Checks names and shapes before it changes anything. Gives `load_state_dict`'s report."""
     current = model.state_dict(keep_vars=True)
     keys = {plain_name(model, key): key for key in current}

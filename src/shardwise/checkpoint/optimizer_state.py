@@ -36,14 +36,18 @@ def rekeyed(state: Mapping[str, Any], keys: Mapping[Any, Any]) -> State:
     }
 
 
-def read_optimizer(model: nn.Module, optimizer: Optimizer, raw: Mapping[str, Any] | None = None) -> State:
-    """A parameter that has not been stepped yet gets the state that it would start from, for a loader to fill."""
+def read_optimizer(
+    model: nn.Module, optimizer: Optimizer, raw: Mapping[str, Any] | None = None, fills: bool = True
+) -> State:
+    """With `fills`, a parameter that has not been stepped yet gets the state that it would start from."""
     groups = names_in(model, optimizer)
     state = rekeyed(raw or optimizer.state_dict(), dict(enumerate(name for names in groups for name in names)))
     entries = {}
     for names, group in zip(groups, optimizer.param_groups, strict=True):
         for name, parameter in zip(names, group["params"], strict=True):
-            entry = state["state"].get(name) or (parameter.requires_grad and first_state(optimizer, group, parameter))
+            entry = state["state"].get(name) or (
+                fills and parameter.requires_grad and first_state(optimizer, group, parameter)
+            )
             if entry:
                 entries[name] = dict(entry)
     return {**state, "state": entries}

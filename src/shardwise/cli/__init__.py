@@ -41,6 +41,13 @@ def _finetune(options: dict[str, Any]) -> int:
     return 0
 
 
+def _checkpoint(options: dict[str, Any]) -> int:
+    from shardwise.cli import checkpoint
+
+    getattr(checkpoint, options["action"])(options["folder"])
+    return 0
+
+
 def _number(kind: type, least: float, most: float = math.inf) -> Callable[[str], Any]:
     def parse(text: str) -> Any:
         if not least <= (value := kind(text)) < most:
@@ -78,4 +85,9 @@ def _parser() -> argparse.ArgumentParser:
     add("--device", choices=["cpu", "cuda"], help="default: cuda if there is a GPU")
     add("--compile", choices=["auto", "on", "off"], default="auto", help="the step; default: if the job would gain")
     add("--seed", type=_number(int, 0, 2**32), default=0, metavar="N", help="for the text's order and a new model")
+
+    checkpoint = commands.add_parser("checkpoint", help="look at a checkpoint", description="Look at a checkpoint.")
+    checkpoint.set_defaults(run=_checkpoint)
+    checkpoint.add_argument("action", choices=["inspect", "verify"], help="list its contents, or check all of them")
+    checkpoint.add_argument("folder", type=Path)
     return parser

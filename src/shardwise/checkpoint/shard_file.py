@@ -1,0 +1,117 @@
+"""One rank's file: safetensors, with a checksum for each tensor in its metadata."""
+
+import json
+import math
+import mmap
+import os
+from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from torch import Tensor
+
+from shardwise.errors import CheckpointError
+
+THREADS = 8
+DTYPE_NAMES = {
+    torch.bool: "BOOL",
+    torch.uint8: "U8",
+    torch.uint16: "U16",
+    torch.uint32: "U32",
+    torch.uint64: "U64",
+    torch.int8: "I8",
+    torch.int16: "I16",
+    torch.int32: "I32",
+    torch.int64: "I64",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.bfloat16: "BF16",
+    torch.float16: "F16",
+    torch.float32: "F32",
+    torch.float64: "F64",
+    torch.complex64: "C64",
+}
+DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+
+
+def checksum(data: Any) -> str:
+    return xxhash.xxh3_64_hexdigest(data)
+
+
+def write_file(path: Path, tensors: Mapping[str, Tensor], own: Any) -> tuple[int, str]:
+    """Write and sync a new file that also holds the JSON value `own`. Gives its size and its header's checksum."""
+    entries: dict[str, dict[str, Any]] = {}
+    end = 0
+    for name in sorted(tensors, key=lambda name: -tensors[name].itemsize):  # so that each is aligned
+        tensor, start = tensors[name], end
+        end += tensor.nbytes
+        entries[name] = {"dtype": DTYPE_NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [start, end]}
+
+    def header_with(checksums: list[str]) -> bytes:
+        metadata = {"format": "pt", "checksums": " ".join(checksums), "own": json.dumps(own)}
+        text = json.dumps({"__metadata__": metadata, **entries}).encode()
+        text += b" " * (-len(text) % 8)
+        return len(text).to_bytes(8, "little") + text
+
+    def write_tensor(name: str) -> str:
+        flat = tensors[name].to("cpu").resolve_conj().contiguous().as_strided([tensors[name].numel()], [1])
+        data = flat.view(torch.uint8).numpy().data
+        _write_all(file.fileno(), data, data_start + entries[name]["data_offsets"][0])
+        return checksum(data)
+
+    data_start = len(header_with([checksum(b"")] * len(entries)))
+    with path.open("xb") as file:
+        with ThreadPoolExecutor(THREADS) as pool:
+            header = header_with(list(pool.map(write_tensor, entries)))
+        _write_all(file.fileno(), memoryview(header), 0)
+        os.fsync(file.fileno())
+    return data_start + end, checksum(header)
+
+
+def _write_all(descriptor: int, data: memoryview, offset: int) -> None:
+    while data:
+        written = os.pwrite(descriptor, data, offset)
+        data, offset = data[written:], offset + written
+
+
+class ShardFile:
+    """Mapped, so that it stays readable even if a later save deletes it."""
+
+    def __init__(self, path: Path, size: int, header_checksum: str) -> None:
+        self._path = path
+        if path.is_symlink() or not path.is_file():
+            raise CheckpointError(f"{path} is missing, or is not a plain file. Restore it, or load another checkpoint.")
+        with path.open("rb") as file:
+            if (found := os.fstat(file.fileno()).st_size) != size:
+                raise self._damaged(f"it has {found} bytes instead of {size}")
+            self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        self._start = 8 + int.from_bytes(self._map[:8], "little")
+        if self._start > size or checksum(memoryview(self._map)[: self._start]) != header_checksum:
+            raise self._damaged("its header fails its checksum")
+        self.entries = json.loads(self._map[8 : self._start])
+        metadata = self.entries.pop("__metadata__")
+        self._checksums = dict(zip(self.entries, metadata["checksums"].split(), strict=True))
+        self.own = json.loads(metadata["own"])
+
+    def tensor(self, name: str) -> Tensor:
+        """A view of the file, not yet verified."""
+        if name not in self.entries:
+            raise self._damaged(f"it lacks {name}")
+        dtype, shape = DTYPES[self.entries[name]["dtype"]], self.entries[name]["shape"]
+        if not math.prod(shape):
+            return torch.empty(shape, dtype=dtype, device="cpu")
+        return torch.frombuffer(self._bytes_of(name), dtype=dtype).view(shape)
+
+    def verify(self, name: str) -> None:
+        if checksum(self._bytes_of(name)) != self._checksums[name]:
+            raise self._damaged(f"{name} fails its checksum")
+
+    def _bytes_of(self, name: str) -> memoryview:
+        start, end = self.entries[name]["data_offsets"]
+        return memoryview(self._map)[self._start + start : self._start + end]
+
+    def _damaged(self, how: str) -> CheckpointError:
+        return CheckpointError(f"{self._path} is damaged: {how}. Restore it, or load another checkpoint.")
