@@ -125,6 +125,10 @@ STATE = {  # how to change a number between calls, and how the step reads it
         lambda w: w.deep["a"][0],
     ),
     "a computed name": (lambda w, v: setattr(w, "hidden_1", v), lambda w: getattr(w, f"hidden_{len('a')}")),
+    "a computed class attribute": (
+        lambda w, v: setattr(Settings, "hidden_1", v),
+        lambda w: getattr(Settings, f"hidden_{len('a')}"),
+    ),
     "the environment": (lambda w, v: os.environ.update(A_SCALE=str(v)), lambda w: float(os.environ["A_SCALE"])),
     "a new tensor": (
         lambda w, v: v == w.scale or vars(w).update(scale=v, extra=torch.tensor(v, device=DEVICE)),

@@ -19,7 +19,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 DispatchMode = TorchDispatchMode
 COMPILED_CALL = "_compiled_call_impl"  # the attribute that `Module.compile` sets
 MODULE_TABLES = ("_modules", "_parameters", "_buffers")
-INNER_PACKAGES = ("shardwise", "torch._", "torch.distributed")  # their objects are no state of the user's
+INNER_PACKAGES = ("shardwise.", "torch._", "torch.distributed")  # their objects are no state of the user's
 
 
 def plain_call(module: nn.Module) -> Callable[..., Any]:

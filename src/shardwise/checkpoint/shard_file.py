@@ -2,7 +2,6 @@
 
 import json
 import math
-import mmap
 import os
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
@@ -84,14 +83,14 @@ class ShardFile:
         self._path = path
         if path.is_symlink() or not path.is_file():
             raise CheckpointError(f"{path} is missing, or is not a plain file. Restore it, or load another checkpoint.")
-        with path.open("rb") as file:
-            if (found := os.fstat(file.fileno()).st_size) != size:
-                raise self._damaged(f"it has {found} bytes instead of {size}")
-            self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        if (found := path.stat().st_size) != size:
+            raise self._damaged(f"it has {found} bytes instead of {size}")
+        # Unlike Python's own mmap, this keeps no descriptor open, and a checkpoint may have thousands of files.
+        self._map = torch.from_file(str(path), shared=False, size=size, dtype=torch.uint8, device="cpu").numpy().data
         self._start = 8 + int.from_bytes(self._map[:8], "little")
-        if self._start > size or checksum(memoryview(self._map)[: self._start]) != header_checksum:
+        if self._start > size or checksum(self._map[: self._start]) != header_checksum:
             raise self._damaged("its header fails its checksum")
-        self.entries = json.loads(self._map[8 : self._start])
+        self.entries = json.loads(bytes(self._map[8 : self._start]))
         metadata = self.entries.pop("__metadata__")
         self._checksums = dict(zip(self.entries, metadata["checksums"].split(), strict=True))
         self.own = json.loads(metadata["own"])
@@ -111,7 +110,7 @@ class ShardFile:
 
     def _bytes_of(self, name: str) -> memoryview:
         start, end = self.entries[name]["data_offsets"]
-        return memoryview(self._map)[self._start + start : self._start + end]
+        return self._map[self._start + start : self._start + end]
 
     def _damaged(self, how: str) -> CheckpointError:
         return CheckpointError(f"{self._path} is damaged: {how}. Restore it, or load another checkpoint.")

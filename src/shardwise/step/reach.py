@@ -54,7 +54,7 @@ class Reach:
         self._open_names = {use.name for code, use in uses if computes_names(code)}
         self._open_ids = trace.ids_read_by_computed_names
         self._scheduled = set() if "lr" in self._names or "get_last_lr" in self._names else {*map(id, scheduled_groups)}
-        self._seen: dict[int, Any] = {}
+        self._seen: dict[tuple, Any] = {}
         self._waiting: deque[tuple[Any, Path]] = deque((value, (name,)) for name, value in roots.items())
 
         for table in _compiler.global_hook_tables():
@@ -68,12 +68,27 @@ class Reach:
                 self._visit_function(function)
         while self._waiting and len(self._seen) < MOST_OBJECTS:
             value, path = self._waiting.popleft()
-            if not issubclass(type(value), _UNCHANGING) and id(value) not in self._seen:
-                self._seen[id(value)] = value
+            if not issubclass(type(value), _UNCHANGING) and (key := self._key(value, path)) not in self._seen:
+                self._seen[key] = value
                 self._visit(value, path)
         if self._waiting:
             self.unwatchable = f"collection of over {MOST_OBJECTS:,} objects", self._waiting[-1][1]
         self.guards.seal()
+
+    def _key(self, value: Any, path: Path) -> tuple:
+        """An object is visited again if the name that now leads to it calls for more."""
+        if issubclass(type(value), Tensor | nn.Module | Optimizer | dict | list | tuple):
+            return (id(value),)
+        return id(value), self._is_open(value, path), path[-1] in self._named
+
+    def _is_open(self, value: Any, path: Path) -> bool:
+        """Whether the step may have read attributes of it that it does not name."""
+        return id(value) in self._open_ids or path[-1] in self._open_names
+
+    def _visit_namespace(self, table: Mapping[str, Any], path: Path, is_open: bool) -> None:
+        self._visit_named(table, path)
+        if is_open:
+            self.guards.watch_items(table.values(), path, list(table))
 
     def _follow(self, read: Any, path: Path) -> None:
         self.guards.watch_value(read, path)
@@ -93,10 +108,10 @@ class Reach:
             self._visit_tensor(present_form(value), path)
         elif issubclass(kind, ModuleType):
             if not is_trusted(vars(value).get("__name__")):
-                self._visit_named(vars(value), path)
+                self._visit_namespace(vars(value), path, self._is_open(value, path))
         elif issubclass(kind, type):
             for base in (base for base in value.__mro__ if not is_trusted(base.__module__) and base is not object):
-                self._visit_named(vars(base), path)
+                self._visit_namespace(vars(base), path, self._is_open(value, path))
         elif issubclass(kind, MethodType | BuiltinFunctionType):
             self._waiting.append((value.__self__, path))
         elif _hides_its_state(kind):
@@ -159,7 +174,7 @@ class Reach:
             return
         # PyTorch's code, which was not traced, reads the attributes of its own classes.
         is_torchs = any(is_trusted(base.__module__) for base in kind.__mro__)
-        is_open = id(value) in self._open_ids or path[-1] in self._open_names
+        is_open = self._is_open(value, path)
         if kind is FunctionType or not (is_torchs or is_open):
             self._visit_named(attributes, path)
             self.guards.watch_value(attributes.__len__, path)

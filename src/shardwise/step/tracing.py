@@ -29,7 +29,7 @@ PURE_MODULES = {
     *("abc", "bisect", "builtins", "collections", "contextvars", "functools", "heapq", "itertools", "math", "operator"),
     *("re", "sre", "string", "struct", "sys", "thread", "torch", "types", "typing", "warnings", "weakref"),
 }
-_IMPURE_BUILTINS = {"breakpoint", "input", "open", "print"}
+_IMPURE_BUILTINS = {"breakpoint", "globals", "input", "open", "print"}
 _IMPURE_TORCH = tuple(
     f"torch.{name}"
     for name in ("accelerator", "cuda", "profiler", "random", "serialization", "utils.data", "utils.tensorboard")
