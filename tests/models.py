@@ -5,7 +5,7 @@ import threading
 
 import torch
 import torch.nn.functional as F
-from ranks import DEVICE
+from ranks import DEVICE, mesh_of
 from torch import nn
 
 from shardwise import ColwiseParallel, RowwiseParallel, fully_shard, parallelize_module
@@ -136,6 +136,11 @@ class Net(nn.Module):
 def split_blocks(net, mesh, **options):
     plan = {"blocks.*.up": ColwiseParallel(**options), "blocks.*.down": RowwiseParallel(heads=options.get("heads"))}
     return parallelize_module(net, mesh, plan)
+
+
+def on_grid(net):
+    grid = mesh_of(dp=2, tp=2)
+    return shard(*split_blocks(net, grid["tp"]).blocks, net, mesh=grid["dp"])
 
 
 def sharded_pair(make=Net, *args, **options):

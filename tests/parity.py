@@ -39,6 +39,10 @@ def sgd(model):
     return torch.optim.SGD(model.parameters(), lr=0.1)
 
 
+def adam(model):
+    return torch.optim.Adam(model.parameters(), lr=0.01)
+
+
 def backward_both(model, plain, step=0, loss=net_loss, replica=None):
     """`replica` is this rank's data-parallel index and their number; by default each rank is one."""
     rank, count = replica or (dist.get_rank(), dist.get_world_size())

@@ -22,8 +22,8 @@ import torch
 import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
-from models import LM, Net, build, net_loss, pair, random, shard, sharded_pair, split_blocks
-from parity import ONE_REPLICA, assert_same_weights, train_both, whole
+from models import LM, Net, build, net_loss, on_grid, pair, random, shard, sharded_pair
+from parity import ONE_REPLICA, adam, assert_same_weights, train_both, whole
 from ranks import DEVICE, ONE_MODE, mesh_of, on_ranks, pool_of, run_on_ranks
 from torch import nn
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
@@ -37,15 +37,6 @@ from shardwise.checkpoint.party import Party
 from shardwise.cli import main
 
 FIXTURE = Path(__file__).parent / "checkpoint_format_1"
-
-
-def adam(model):
-    return torch.optim.Adam(model.parameters(), 0.01)
-
-
-def on_grid(model):
-    grid = mesh_of(dp=2, tp=2)
-    return shard(*split_blocks(model, grid["tp"]).blocks, model, mesh=grid["dp"])
 
 
 LAYOUTS = {  # how to distribute a model, and this rank's share of the data

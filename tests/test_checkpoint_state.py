@@ -4,9 +4,9 @@ import copy
 
 import pytest
 import torch
-from models import LM, Block, Net, build, lm_loss, pair, shard, sharded_pair, split_blocks
+from models import LM, Block, Net, build, lm_loss, on_grid, pair, shard, sharded_pair
 from parity import assert_same_weights, train_both
-from ranks import DEVICE, ONE_MODE, mesh_of, on_ranks
+from ranks import DEVICE, ONE_MODE, on_ranks
 from torch import nn
 from torch.distributed import checkpoint as their_checkpoint
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -32,11 +32,6 @@ def two_groups(model, lr=0.01):
     by_rank = [[p for p in model.parameters() if p.ndim == ndim] for ndim in (2, 1)]
     kind = shardwise.optim.AdamW if isinstance(by_rank[0][-2], DTensor) else torch.optim.AdamW
     return kind([{"params": by_rank[0]}, {"params": by_rank[1], "weight_decay": 0.0}], lr=lr)
-
-
-def on_grid(model):
-    grid = mesh_of(dp=2, tp=2)
-    return shard(*split_blocks(model, grid["tp"]).blocks, model, mesh=grid["dp"])
 
 
 @pytest.mark.parametrize(

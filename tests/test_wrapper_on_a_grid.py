@@ -6,6 +6,7 @@ import io
 import pytest
 import torch
 from models import build, pair, random
+from parity import adam
 from ranks import DEVICE, ONE_MODE, mesh_of, on_ranks
 from torch import nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
@@ -40,10 +41,6 @@ def on_grid(model, **options):
     grid = mesh_of(dp=2, tp=2)
     parallelize_module(model, grid["tp"], {"net1": ColwiseParallel(), "net2": RowwiseParallel()})
     return FSDP(model, device_mesh=grid["dp"], **options)
-
-
-def adam(model):
-    return torch.optim.Adam(model.parameters(), lr=0.01)
 
 
 def take_step(model, optimizer, seed=0):

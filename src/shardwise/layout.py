@@ -1,6 +1,7 @@
 """How one tensor is cut among ranks."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
@@ -17,6 +18,17 @@ def chunk_ranges(length: int, ranks: int) -> tuple[range, ...]:
 @lru_cache(maxsize=1024)
 def chunk_sizes(length: int, ranks: int) -> tuple[int, ...]:
     return tuple(map(len, chunk_ranges(length, ranks)))
+
+
+def chunk_box(
+    shape: Sequence[int], mesh_shape: Sequence[int], cuts: Sequence[Sequence[int]], coordinate: Sequence[int]
+) -> tuple[range, ...]:
+    """The indices at one place in a mesh, after chunking along `cuts`: (mesh axis, dimension) pairs, in order."""
+    box = list(map(range, shape))
+    for axis, dim in cuts:
+        part = chunk_ranges(len(box[dim]), mesh_shape[axis])[coordinate[axis]]
+        box[dim] = box[dim][part.start : part.stop]
+    return tuple(box)
 
 
 @dataclass(frozen=True)

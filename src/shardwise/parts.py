@@ -8,7 +8,11 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from shardwise import _torch
-from shardwise.layout import chunk_ranges, chunk_sizes
+from shardwise.layout import chunk_box, chunk_sizes
+
+
+def is_partial(spec: _torch.Spec) -> bool:
+    return any(placement.is_partial() for placement in spec.placements)
 
 
 def cuts_of(spec: _torch.Spec) -> list[tuple[int, int]] | None:
@@ -16,9 +20,9 @@ def cuts_of(spec: _torch.Spec) -> list[tuple[int, int]] | None:
 
     Sharding cuts what tensor parallelism left, which a strided placement records. None for any other layout.
     """
-    placements: list[Any] = list(spec.placements)
-    if any(placement.is_partial() for placement in placements):
+    if is_partial(spec):
         return None
+    placements: list[Any] = list(spec.placements)
     strided = [axis for axis, placement in enumerate(placements) if isinstance(placement, _torch.StridedShard)]
     plain = [axis for axis, placement in enumerate(placements) if type(placement) is Shard]
     cuts, pieces = [], [1] * len(spec.shape)
@@ -35,8 +39,8 @@ def own_part(whole: Tensor, spec: _torch.Spec) -> Tensor:
     """This rank's part of `whole`, found without communication."""
     if (cuts := cuts_of(spec)) is None:
         return _torch.local_of(distribute_tensor(whole, spec.mesh, spec.placements, src_data_rank=None))
-    for axis, dim in cuts:
-        rows = chunk_ranges(whole.size(dim), spec.mesh.size(axis))[spec.mesh.get_local_rank(axis)]
+    coordinate = [spec.mesh.get_local_rank(axis) for axis in range(spec.mesh.ndim)]
+    for dim, rows in enumerate(chunk_box(whole.shape, spec.mesh.shape, cuts, coordinate)):
         whole = whole.narrow(dim, rows.start, len(rows))
     return whole
 
@@ -57,6 +61,12 @@ def joined_parts(local: Tensor, spec: _torch.Spec) -> Tensor:
             dist.all_gather(slots, mine, group=group)
         local = torch.cat([slot.narrow(dim, 0, size) for slot, size in zip(slots, sizes, strict=True)], dim)
     return local
+
+
+def copy_to(tensor: Tensor, device: torch.device | str) -> Tensor:
+    """A contiguous copy. Of a DTensor, only this rank's part moves."""
+    local = _torch.local_of(tensor).to(device, copy=True, memory_format=torch.contiguous_format)
+    return _torch.wrap(local, _torch.spec_of(tensor)) if isinstance(tensor, DTensor) else local
 
 
 def spec_like(tensor: DTensor, dtype: torch.dtype) -> _torch.Spec:

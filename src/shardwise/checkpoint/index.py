@@ -12,7 +12,7 @@ from typing import Any
 
 from shardwise.checkpoint.shard_file import checksum
 from shardwise.errors import CheckpointError
-from shardwise.layout import chunk_ranges
+from shardwise.layout import chunk_box
 
 FORMAT = 1
 INDEX_NAME = "shardwise.index.json"
@@ -35,11 +35,7 @@ class Cutting:
     cuts: Sequence[Sequence[int]]
 
     def box_at(self, coordinate: Sequence[int]) -> Box:
-        box = list(map(range, self.shape))
-        for axis, dim in self.cuts:
-            part = chunk_ranges(len(box[dim]), self.mesh_shape[axis])[coordinate[axis]]
-            box[dim] = box[dim][part.start : part.stop]
-        return tuple(box)
+        return chunk_box(self.shape, self.mesh_shape, self.cuts, coordinate)
 
     def writer_of(self, coordinate: Sequence[int]) -> list[int]:
         """The replica of a part that writes it. The name chooses, which spreads the work."""

@@ -7,14 +7,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from shardwise import _torch
 from shardwise.checkpoint import tree
-from shardwise.checkpoint.index import Cutting
 from shardwise.checkpoint.model_state import read_model, write_model
 from shardwise.checkpoint.names import listed, parameter_names
 from shardwise.checkpoint.optimizer_state import loadable, names_in
@@ -23,7 +21,8 @@ from shardwise.checkpoint.reading import Reader
 from shardwise.checkpoint.stateful import PerRank, is_stateful, model_for
 from shardwise.checkpoint.values import StateDictOptions
 from shardwise.errors import CheckpointError
-from shardwise.parts import cuts_of, spec_like
+from shardwise.layout import chunk_box
+from shardwise.parts import copy_to, cuts_of, spec_like
 
 PARTIAL_HINT = "To load only the keys that both have, pass partial=True."
 OPTIMIZER_HINT = " A new optimizer's own state_dict() is empty: pass the optimizer itself, or use get_state_dict."
@@ -137,7 +136,7 @@ class _Plan:
             raise CheckpointError(
                 f"'{tree.shown(path)}' is placed {pattern.placements} on {mesh}, so it cannot be filled."
             )
-        part = self._reader.read(name, Cutting(name, shape, mesh.shape, cuts).box_at(coordinate))
+        part = self._reader.read(name, chunk_box(shape, mesh.shape, cuts, coordinate))
         return _torch.wrap(part, spec_like(pattern, part.dtype))
 
     def _plan_optimizer(self, optimizer: Optimizer, model: nn.Module, node: tree.Node, path: tree.Path) -> None:
@@ -193,8 +192,7 @@ def _load_object(target: Any, current: Any, saved: Any, is_partial: bool) -> Non
 def _owned(saved: Any, current: Any, is_partial: bool) -> Any:
     if isinstance(saved, Tensor):
         device = _torch.local_of(current).device if isinstance(current, Tensor) and not current.is_meta else "cpu"
-        local = _torch.local_of(saved).to(device, copy=True, memory_format=torch.contiguous_format)
-        return _torch.wrap(local, _torch.spec_of(saved)) if isinstance(saved, DTensor) else local
+        return copy_to(saved, device)
     if type(saved) is dict:
         current = current if isinstance(current, Mapping) else {}
         new = {key: _owned(value, current.get(key), is_partial) for key, value in saved.items()}

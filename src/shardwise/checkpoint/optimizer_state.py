@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
 from shardwise import _torch
 from shardwise.checkpoint.names import listed, parameter_names
 from shardwise.checkpoint.values import fetch_all, placed_like
+from shardwise.parts import copy_to
 
 State = dict[str, Any]  # with the keys "state" and "param_groups"
 
@@ -146,6 +146,5 @@ def fitted_state(
         value = placed_like(value, target)
         on_host = key == "step" and not (group.get("fused") or group.get("capturable"))
         device = "cpu" if on_host else _torch.local_of(parameter).device
-        local = _torch.local_of(value).to(device, copy=True, memory_format=torch.contiguous_format)
-        fitted[key] = _torch.wrap(local, _torch.spec_of(value)) if isinstance(value, DTensor) else local
+        fitted[key] = copy_to(value, device)
     return fitted

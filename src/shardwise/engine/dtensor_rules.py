@@ -17,7 +17,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from shardwise import _torch
 from shardwise.layout import chunk_ranges
 from shardwise.mesh import device_of, job_table
-from shardwise.parts import cuts_of, own_part, spec_like
+from shardwise.parts import cuts_of, is_partial, own_part, spec_like
 
 aten = torch.ops.aten
 RANDOM_FILLS = (aten.normal_.default, aten.uniform_.default, aten.bernoulli_.float, aten.exponential_.default)
@@ -112,7 +112,7 @@ def _without(shape: torch.Size, dim: int) -> torch.Size:
 
 
 def _fill_with(operator: Any, args: tuple, kwargs: dict) -> Any:
-    if any(isinstance(tensor, DTensor) and _is_partial(_torch.spec_of(tensor)) for tensor in args):
+    if any(isinstance(tensor, DTensor) and is_partial(_torch.spec_of(tensor)) for tensor in args):
         return _by_default_rules(operator, args, kwargs)
     operator(*map(_torch.local_of, args))
     return args[0]
@@ -143,11 +143,7 @@ def _are_placed_alike(first: Tensor, *others: Tensor) -> bool:
                 return False
         elif other.ndim:
             return False
-    return not _is_partial(spec)
-
-
-def _is_partial(spec: _torch.Spec) -> bool:
-    return any(placement.is_partial() for placement in spec.placements)
+    return not is_partial(spec)
 
 
 def _by_default_rules(operator: Any, args: tuple, kwargs: dict) -> Any:
