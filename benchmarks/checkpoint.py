@@ -2,7 +2,9 @@
 
 import argparse
 import os
+import shutil
 import statistics
+import sys
 import tempfile
 import time
 import warnings
@@ -26,6 +28,14 @@ def write_and_sync(data, path):
         os.fsync(file.fileno())
 
 
+def clear(folder):
+    dist.barrier()
+    if dist.get_rank() == 0:
+        shutil.rmtree(folder)
+        folder.mkdir()
+    dist.barrier()
+
+
 def measure_rank(arguments, folder):
     warnings.simplefilter("ignore")
     on_gpu = torch.cuda.is_available()
@@ -34,7 +44,8 @@ def measure_rank(arguments, folder):
     next_token_loss(model, torch.randint(99, (1, 9), device="cuda" if on_gpu else "cpu")).backward()
     optimizer.step()
     state = dict(zip(("model", "optim"), ours.get_state_dict(model, optimizer), strict=True))
-    data = os.urandom(sum(getattr(tensor, "_local_tensor", tensor).nbytes for tensor in find_tensors(state)))
+    size = sum(getattr(tensor, "_local_tensor", tensor).nbytes for tensor in find_tensors(state))
+    data = os.urandom(1 << 20) * (size >> 20)
     seconds = defaultdict(list)
 
     def timed(name, work):
@@ -44,17 +55,23 @@ def measure_rank(arguments, folder):
             torch.cuda.synchronize()
         dist.barrier()
         seconds[name].append(time.perf_counter() - start)
+        if dist.get_rank() == 0:
+            print(f"{name}: {seconds[name][-1]:.3f} s", file=sys.stderr)
         return result
 
-    for turn in range(arguments.repeats):
-        timed("bare write", partial(write_and_sync, data, folder / f"bare-{turn}-{dist.get_rank()}"))
-        for name, library in (("shardwise", ours), ("pytorch", theirs)):
-            timed(f"{name} save", partial(library.save, state, checkpoint_id=(path := folder / f"{name}-{turn}")))
-            timed(f"{name} load", partial(library.load, state, checkpoint_id=path))
-            start = time.perf_counter()
-            future = library.async_save(state, checkpoint_id=folder / f"{name}-{turn}-background")
-            seconds[f"{name} stall"].append(time.perf_counter() - start)
-            future.result()
+    libraries = {"shardwise": ours, "pytorch": theirs}
+    for name, library in libraries.items():
+        timed(f"{name} first stall", partial(library.async_save, state, checkpoint_id=folder / "first")).result()
+        clear(folder)
+    for _ in range(arguments.repeats):
+        timed("bare write", partial(write_and_sync, data, folder / f"bare-{dist.get_rank()}"))
+        for name, library in libraries.items():
+            clear(folder)
+            timed(f"{name} save", partial(library.save, state, checkpoint_id=folder / name))
+            timed(f"{name} load", partial(library.load, state, checkpoint_id=folder / name))
+            clear(folder)
+            timed(f"{name} stall", partial(library.async_save, state, checkpoint_id=folder / name)).result()
+        clear(folder)
     return {name: statistics.median(found) for name, found in seconds.items()}, len(data)
 
 
@@ -67,6 +84,6 @@ if __name__ == "__main__":
         results = shardwise.launch(partial(measure_rank, arguments, Path(scratch)), arguments.ranks)
     times = {name: max(found[name] for found, _ in results) for name in results[0][0]}
     print(f"{sum(size for _, size in results) / 1e6:,.0f} MB; bare write and sync {times['bare write']:.3f} s")
-    for what in ("save", "load", "stall"):
+    for what in ("save", "load", "stall", "first stall"):
         mine, other = times[f"shardwise {what}"], times[f"pytorch {what}"]
         print(f"{what}: shardwise {mine:.3f} s, PyTorch {other:.3f} s, {other / mine:.2f}x")

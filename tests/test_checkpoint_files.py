@@ -32,6 +32,7 @@ from torch.testing import assert_close
 import shardwise
 from shardwise.channel import open_mailbox
 from shardwise.checkpoint import CheckpointError, PerRank, RandomState, async_save, load, save, saving
+from shardwise.checkpoint.folders import claimed
 from shardwise.checkpoint.index import INDEX_NAME, Cutting, commit, read_index
 from shardwise.checkpoint.party import Party
 from shardwise.cli import main
@@ -100,6 +101,22 @@ def test_a_resumed_run_is_bit_for_bit_the_same(rank, in_background, tmp_path):
     assert not in_background or future.result() is None
     load(resumed := start(50), checkpoint_id=tmp_path)
     assert_close(train(resumed), wanted, rtol=0, atol=0)
+
+
+@on_ranks(4, modes=ONE_MODE)
+def test_each_rank_gets_its_own_buffers_back_on_the_same_layout(rank, tmp_path):
+    def normed(**options):
+        model = nn.Sequential(nn.BatchNorm1d(4))
+        model.register_buffer("table", torch.ones(100_000))
+        return shard(model, **options)
+
+    (saved := normed())(random(5, 4, seed=rank))
+    save({"model": saved}, checkpoint_id=tmp_path)
+    assert sum(path.stat().st_size for path in tmp_path.iterdir()) < 1.1 * saved.table.nbytes
+    load({"model": (same := normed())}, checkpoint_id=tmp_path)
+    load({"model": (other := normed(mesh=mesh_of(replicate=2, shard=2)))}, checkpoint_id=tmp_path)
+    assert torch.equal(same[0].running_mean, saved[0].running_mean)
+    assert_close(other[0].running_mean, 0.1 * random(5, 4, seed=0).mean(0))
 
 
 def test_random_shapes_types_and_layouts(tmp_path):
@@ -352,5 +369,5 @@ def test_a_failed_background_save_fails_the_process(tmp_path):
 
 
 def test_two_jobs_cannot_save_to_one_folder_at_once(tmp_path):
-    with saving._claimed(tmp_path), pytest.raises(CheckpointError, match="Another job"):
+    with claimed(tmp_path), pytest.raises(CheckpointError, match="Another job"):
         save({"x": 1}, checkpoint_id=tmp_path)

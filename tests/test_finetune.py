@@ -4,12 +4,15 @@ import dataclasses
 import itertools
 import json
 import math
+import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 from unittest import mock
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from hypothesis import given
@@ -44,7 +47,7 @@ def train_plainly(request, scratch, device):
     job = prepare(request, scratch)
     model = AutoModelForCausalLM.from_pretrained(request.model, dtype=torch.float32).to(device)
     optimizer, losses = torch.optim.AdamW(model.parameters(), job.learning_rate, weight_decay=0), []
-    for batch in itertools.islice(job.batches, job.steps):
+    for batch in itertools.islice(job.batches.after(0), job.steps):
         tokens = torch.from_numpy(batch).to(device)
         loss = model(tokens, labels=tokens).loss
         loss.backward()
@@ -77,7 +80,7 @@ def test_the_default_job_learns_and_leaves_a_model(tmp_path):
     assert [row["step"] for row in rows] == list(range(1, len(rows) + 1))
     assert rows[-1]["loss"] < rows[0]["loss"] - 1.5
     assert "tokens/s" in done.stderr and "loss" in done.stderr
-    assert sorted(path.name for path in (tmp_path / "run").iterdir()) == ["metrics.jsonl", "model"]
+    assert sorted(path.name for path in (tmp_path / "run").iterdir()) == ["metrics.jsonl", "model", "settings.json"]
 
     model, tokenizer = (auto.from_pretrained(tmp_path / "run/model") for auto in (AutoModelForCausalLM, AutoTokenizer))
     assert model.config.architectures == ["LlamaForCausalLM"]
@@ -99,6 +102,36 @@ def test_losses_and_weights_match_a_plain_run(tmp_path, tiny_gpt2, text_file, ho
     plain, losses = train_plainly(request, tmp_path, device)
     assert_close(torch.tensor([row["loss"] for row in read_metrics(tmp_path)]), torch.tensor(losses))
     assert_close(AutoModelForCausalLM.from_pretrained(tmp_path / "model").state_dict(), plain.cpu().state_dict())
+
+
+def test_a_stopped_run_resumes_bit_for_bit(tmp_path, tiny_gpt2, text_file, capsys):
+    flags = ["--model", tiny_gpt2, "--data", text_file, "--steps", 120, "--save-every", 7]
+    run_command(*flags, "--out", unbroken := tmp_path / "unbroken")
+    assert sorted(path.name for path in (unbroken / "checkpoints").iterdir()) == ["step-112", "step-119"]
+
+    flags = ["finetune", *map(str, [*flags, "--out", out := tmp_path / "run"])]
+    for number, rows in [(signal.SIGINT, 3), (signal.SIGKILL, 24), (signal.SIGTERM, 40)]:
+        with subprocess.Popen([sys.executable, "-m", "shardwise", *flags], stderr=subprocess.PIPE, text=True) as run:
+            while not (out / "metrics.jsonl").exists() or (out / "metrics.jsonl").read_text().count("\n") < rows:
+                assert run.poll() is None, run.stderr.read()
+                time.sleep(0.005)
+            ranks = psutil.Process(run.pid).children() if number == signal.SIGKILL else []
+            for process in (*ranks, run):
+                process.send_signal(number)
+            said = run.stderr.read()
+        if number != signal.SIGKILL:
+            assert run.returncode == 128 + number and f"resume after step {len(read_metrics(out))}." in said
+
+    before = {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
+    assert main([*flags, "--seed", "1", "--steps", "9"]) == 2
+    assert "--steps was 120 and is now 9; --seed was 0 and is now 1" in capsys.readouterr().err
+    assert before == {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
+
+    assert "Resuming after step" in run_command(*flags[1:]).stdout
+    losses = [[(row["step"], row["loss"]) for row in read_metrics(each)] for each in (out, unbroken)]
+    assert losses[0] == losses[1]
+    assert (out / "model/model.safetensors").read_bytes() == (unbroken / "model/model.safetensors").read_bytes()
+    assert main(flags) == 0 and "has finished" in capsys.readouterr().out
 
 
 def test_a_compiled_run_has_the_same_losses(tmp_path, tiny_gpt2, text_file):
@@ -171,7 +204,7 @@ def test_a_file_from_windows_reads_like_a_clean_one(tmp_path):
 def test_one_pass_predicts_every_token(tmp_path_factory, count, length, size):
     np.arange(count, dtype=TOKEN_TYPE).tofile(path := tmp_path_factory.mktemp("tokens") / "tokens")
     batches = Batches(path, count, min(length, count), size, seed=0)
-    windows = np.concatenate(list(itertools.islice(batches, batches.steps_per_pass)))
+    windows = np.concatenate(list(itertools.islice(batches.after(0), batches.steps_per_pass)))
     assert set(windows[:, 1:].flat) == set(range(1, count)) and (np.diff(windows) == 1).all()
     assert batches.steps_per_pass <= math.ceil(count / (batches.length - 1) / size)
 

@@ -23,6 +23,8 @@ if TYPE_CHECKING:
     from shardwise.policies import DataParallelMeshDims as DataParallelMeshDims
     from shardwise.policies import MixedPrecisionPolicy as MixedPrecisionPolicy
     from shardwise.policies import OffloadPolicy as OffloadPolicy
+    from shardwise.pretrained import from_pretrained as from_pretrained
+    from shardwise.pretrained import save_pretrained as save_pretrained
     from shardwise.step import DataParallel as DataParallel
     from shardwise.step import compile as compile
     from shardwise.tensor_parallel import ColwiseParallel as ColwiseParallel
@@ -64,6 +66,7 @@ _NAMES_BY_MODULE = {
     "launcher": ["launch"],
     "optim": ["clip_grad_norm_"],
     "policies": ["CPUOffloadPolicy", "DataParallelMeshDims", "MixedPrecisionPolicy", "OffloadPolicy"],
+    "pretrained": ["from_pretrained", "save_pretrained"],
     "step": ["DataParallel", "compile"],
     "wrapper": [
         "BackwardPrefetch",
@@ -100,7 +103,8 @@ _HOMES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in
 _SUBPACKAGES = ["checkpoint", "optim", "tensor_parallel", "wrapper"]
 
 if not TYPE_CHECKING:
-    __all__ = [*_HOMES, *_SUBPACKAGES]
+    # A star import must work without transformers.
+    __all__ = [*(name for name, home in _HOMES.items() if home != "pretrained"), *_SUBPACKAGES]
 
     def __getattr__(name: str) -> Any:
         if name in _SUBPACKAGES:
@@ -110,4 +114,4 @@ if not TYPE_CHECKING:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
     def __dir__() -> list[str]:
-        return sorted(__all__)
+        return sorted([*_HOMES, *_SUBPACKAGES])

@@ -23,6 +23,18 @@ foreach_mul_ = torch._foreach_mul_
 foreach_norm = torch._foreach_norm
 chunk_cat = torch._chunk_cat
 
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+
+
+def tensor_without_memory(subclass: Any, like: Tensor, device: torch.device) -> Any:
+    return Tensor._make_wrapper_subclass(subclass, like.shape, like.stride(), dtype=like.dtype, device=device)
+
+
+def written_arguments(operator: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Any]:
+    schema = operator._schema.arguments
+    given = {**{argument.name: value for argument, value in zip(schema, args, strict=False)}, **kwargs}
+    return [given.get(argument.name) for argument in schema if argument.alias_info and argument.alias_info.is_write]
+
 
 def view_base(tensor: Tensor) -> Tensor | None:
     return tensor._base

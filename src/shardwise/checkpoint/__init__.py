@@ -1,5 +1,6 @@
 """Saving, loading, reading and setting the state of sharded models and their optimizers."""
 
+from shardwise.checkpoint.converting import convert_from_pytorch
 from shardwise.checkpoint.loading import load
 from shardwise.checkpoint.saving import async_save, save
 from shardwise.checkpoint.state_dict import (
@@ -20,6 +21,7 @@ __all__ = [
     "RandomState",
     "StateDictOptions",
     "async_save",
+    "convert_from_pytorch",
     "get_model_state_dict",
     "get_optimizer_state_dict",
     "get_state_dict",

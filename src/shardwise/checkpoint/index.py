@@ -2,7 +2,6 @@
 
 import json
 import math
-import os
 import re
 import zlib
 from collections.abc import Iterator, Sequence
@@ -10,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from shardwise.checkpoint.folders import replacing
 from shardwise.checkpoint.shard_file import checksum
 from shardwise.errors import CheckpointError
 from shardwise.layout import chunk_box
@@ -66,33 +66,29 @@ def overlap(first: range, second: range) -> range:
 
 def commit(folder: Path, token: str, body: dict[str, Any]) -> None:
     """Make `body` the folder's index, durably, and only then delete the files of earlier saves."""
-    text, unfinished = json.dumps(body), folder / f"shardwise-{token}-index.unfinished"
-    try:
-        with unfinished.open("x", encoding="ascii") as file:
-            file.write(f'{{"format": {FORMAT}, "checksum": "{checksum(text.encode())}", "body": {text}}}\n')
-            file.flush()
-            os.fsync(file.fileno())
-        sync_folder(folder)
-        unfinished.replace(folder / INDEX_NAME)
-    finally:
-        unfinished.unlink(missing_ok=True)
-    sync_folder(folder)
+    text = json.dumps(body)
+    with replacing(folder / INDEX_NAME, f"shardwise-{token}-index.unfinished") as draft:
+        draft.write_text(f'{{"format": {FORMAT}, "checksum": "{checksum(text.encode())}", "body": {text}}}\n', "ascii")
+    _delete_files(folder, but=token)
+
+
+def delete(folder: Path) -> None:
+    """The checkpoint, and the folder if it holds nothing else."""
+    (folder / INDEX_NAME).unlink(missing_ok=True)
+    _delete_files(folder)
+    if not any(folder.iterdir()):
+        folder.rmdir()
+
+
+def _delete_files(folder: Path, but: str | None = None) -> None:
     for path in list(folder.iterdir()):
-        if OUR_FILE.fullmatch(path.name) and token not in path.name:
+        if OUR_FILE.fullmatch(path.name) and not (but and but in path.name):
             path.unlink(missing_ok=True)
-
-
-def sync_folder(folder: Path) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def read_index(folder: Path) -> dict[str, Any]:
     if not (path := folder / INDEX_NAME).is_file():
-        hint = " It is in PyTorch's format: read it with torch.distributed.checkpoint.load, which unpickles."
+        hint = " It is in PyTorch's format: use convert_from_pytorch, or `shardwise checkpoint convert`."
         raise CheckpointError(f"{folder} holds no {INDEX_NAME}.{hint * (folder / '.metadata').exists()}")
     try:
         index = json.loads(path.read_bytes())

@@ -54,12 +54,19 @@ class _Plan:
             raise CheckpointError('load takes a dict to fill, such as {"model": model}.')
         self._party, self._reader, self._is_partial = party, Reader(folder), is_partial
         self.token = self._reader.index["token"]
+        self._is_same_layout = len(self._reader.index["files"]) == party.size
+        self._took_own_copy = False
+        self._start(state)
+        if self._took_own_copy and not self._is_same_layout:  # which came to light only later
+            self._start(state)
+        self._reader.verify()
+
+    def _start(self, state: MutableMapping[str, Any]) -> None:
         self.for_objects: list[Callable[[], Any]] = []
         self.for_tensors: list[Callable[[], Any]] = []
         self.for_optimizers: list[Callable[[], Any]] = []
         self._unexpected: list[str] = []
         self._fill(state, self._reader.index["state"], ())
-        self._reader.verify()
 
     def check_unexpected_keys(self) -> None:
         """A key that this rank has no use for may be another rank's, as in a pipeline."""
@@ -122,7 +129,17 @@ class _Plan:
         return self._whole(node, path)
 
     def _whole(self, node: tree.Node, path: tree.Path) -> Any:
-        return tree.decode(node, path, lambda name, _: self._reader.read(name))
+        return tree.decode(node, path, lambda name, _: self._read_plain(name))
+
+    def _read_plain(self, name: str) -> Tensor:
+        """This rank's own copy if it wrote one, since ranks may differ, and otherwise the first rank's."""
+        entry, rank = self._reader.index["tensors"][name], self._party.rank
+        if self._is_same_layout and rank and not entry["cuts"] and name in self._reader.file(rank).entries:
+            own = self._reader.stored(rank, name)
+            if list(own.shape) == entry["shape"]:
+                self._took_own_copy = True
+                return own
+        return self._reader.read(name)
 
     def _read(self, name: str, pattern: Tensor, path: tree.Path) -> Tensor:
         if (shape := tuple(self._reader.index["tensors"][name]["shape"])) != pattern.shape:
@@ -130,12 +147,15 @@ class _Plan:
                 f"'{tree.shown(path)}' has the shape {shape} in the checkpoint, but {tuple(pattern.shape)} here."
             )
         if not isinstance(pattern, DTensor):
-            return self._reader.read(name)
+            return self._read_plain(name)
         mesh, cuts = pattern.device_mesh, cuts_of(_torch.spec_of(pattern))
         if cuts is None or (coordinate := mesh.get_coordinate()) is None:
             raise CheckpointError(
                 f"'{tree.shown(path)}' is placed {pattern.placements} on {mesh}, so it cannot be filled."
             )
+        entry = self._reader.index["tensors"][name]
+        saved_layout = self._reader.index["meshes"][entry["mesh"]]["shape"], list(map(tuple, entry["cuts"]))
+        self._is_same_layout &= saved_layout == (list(mesh.shape), cuts)
         part = self._reader.read(name, chunk_box(shape, mesh.shape, cuts, coordinate))
         return _torch.wrap(part, spec_like(pattern, part.dtype))
 
@@ -151,7 +171,7 @@ class _Plan:
         def fetch(name: str, inner: tree.Path) -> Tensor:
             parameter, shape = parameters[inner[len(path) + 1]], self._reader.index["tensors"][name]["shape"]
             is_like_parameter = tuple(shape) == parameter.shape and inner[-1] != "step"
-            return self._read(name, parameter, inner) if is_like_parameter else self._reader.read(name)
+            return self._read(name, parameter, inner) if is_like_parameter else self._read_plain(name)
 
         saved = (tree.children_of(sections["state"]) or {}).items()
         entries = {name: tree.decode(n, (*path, "state", name), fetch) for name, n in saved if name in stepped}

@@ -51,6 +51,9 @@ class Party:
             raise CheckpointError(f"Rank {problems[0][0]}: " * (self.size > 1) + problems[0][1]) from cause
         return result
 
+    def attempt_on_first(self, work: Callable[[], Any]) -> Any:
+        return self.attempt(work if self.rank == 0 else lambda: None)
+
     def share(self, value: Any) -> list[Any]:
         return self._channel.share(value)
 

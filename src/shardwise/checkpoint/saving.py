@@ -5,11 +5,10 @@ So the folder always holds one whole checkpoint.
 """
 
 import contextlib
-import fcntl
 import json
 import os
 import secrets
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
@@ -21,22 +20,26 @@ from torch.optim import Optimizer
 
 from shardwise import _torch
 from shardwise.checkpoint import tree
-from shardwise.checkpoint.index import Cutting, commit, file_name, sync_folder
+from shardwise.checkpoint.deferred import Deferred
+from shardwise.checkpoint.folders import claimed
+from shardwise.checkpoint.index import Cutting, commit, file_name
 from shardwise.checkpoint.model_state import read_model
 from shardwise.checkpoint.optimizer_state import read_optimizer
 from shardwise.checkpoint.party import Party, current_party
-from shardwise.checkpoint.shard_file import DTYPE_NAMES, checksum, write_file
+from shardwise.checkpoint.shard_file import DTYPE_NAMES, bytes_of, checksum, write_file
 from shardwise.checkpoint.stateful import PerRank, is_stateful, model_for
 from shardwise.checkpoint.values import StateDictOptions
 from shardwise.errors import CheckpointError
 from shardwise.parts import cuts_of
+
+COMPARED_ALONE_BYTES = 1 << 16
 
 
 def save(state_dict: Mapping[str, Any], *, checkpoint_id: str | os.PathLike) -> None:
     """Write a checkpoint to a folder that all ranks see. If this fails or is killed, an earlier one there stays whole.
 
     The values may be tensors, DTensors, plain data, models, optimizers, and anything else with `state_dict` and
-    `load_state_dict`. Where ranks differ in a value that is not a DTensor or `PerRank`, the first rank's is saved.
+    `load_state_dict`. Where ranks differ in a value that is not a tensor or `PerRank`, the first rank's is saved.
     """
     party = current_party()
     _Plan(party, state_dict, checkpoint_id, copies=False).write()
@@ -55,21 +58,26 @@ class _Plan:
         self._meshes: dict[Any, dict[str, Any]] = {}
         self._names: dict[Any, tuple[str, Tensor]] = {}  # by memory, so that tied tensors are stored once
         self._parts: dict[str, Tensor] = {}  # what this rank writes
-        self._plain: dict[str, Tensor] = {}  # what it writes if no earlier rank has the same keys
+        self._plain: list[str] = []  # the parts that are not of DTensors, and may be the same on other ranks
         self._own: dict[str, Any] = {}
         self._folder = party.attempt(lambda: self._describe(state, folder))
         outline = checksum(json.dumps([self._tensors, [*self._meshes.values()], _outline(self._root)]).encode())
         offers = party.share([outline, secrets.token_hex(8), os.path.normpath(folder)])
         if len(folders := {offer[2] for offer in offers}) > 1:
             raise CheckpointError(f"The ranks must save to one folder, but gave {sorted(folders)[:3]}.")
-        self._token, self._leads = offers[0][1], [offer[0] for offer in offers].index(outline) == party.rank
-        self._parts.update(self._plain if self._leads else {})
+        self._token = offers[0][1]
+        self._leader = [offer[0] for offer in offers].index(outline)  # the first rank with the same keys
         party.attempt(lambda: self._settle(copies))
+
+    @property
+    def _description(self) -> list[Any]:
+        return [self._root, self._tensors, [*self._meshes.values()]]
 
     def write(self) -> None:
         party, path = self._party, self._folder / file_name(self._token, self._party.rank)
         with contextlib.ExitStack() as stack:
-            party.attempt(lambda: stack.enter_context(_claimed(self._folder)) if party.rank == 0 else None)
+            party.attempt_on_first(lambda: stack.enter_context(claimed(self._folder)))
+            self._leave_out_replicas()
             try:
                 files = party.share(party.attempt(lambda: write_file(path, self._parts, self._own)))
             except CheckpointError:
@@ -78,9 +86,21 @@ class _Plan:
                 raise
             finally:
                 self._parts.clear()
-            mine = [self._root, self._tensors, [*self._meshes.values()]]
-            others = party.share(mine if self._leads and party.rank else None)
-            party.attempt(lambda: self._commit([mine, *others[1:]], files) if party.rank == 0 else None)
+            mine = self._description
+            others = party.share(mine if self._leader == party.rank > 0 else None)
+            party.attempt_on_first(lambda: self._commit([mine, *others[1:]], files))
+
+    def _leave_out_replicas(self) -> None:
+        """A plain tensor that differs from the leader's, as a batch norm's statistics do, is written by both."""
+        if self._party.size == 1:
+            return
+        large = [[name] for name in self._plain if self._parts[name].nbytes > COMPARED_ALONE_BYTES]
+        groups = [[name for name in self._plain if self._parts[name].nbytes <= COMPARED_ALONE_BYTES], *large]
+        mine = self._party.attempt(lambda: [_digest(self._parts[name] for name in group) for group in groups])
+        leaders = self._party.share(mine if self._leader == self._party.rank else None)[self._leader]
+        for group, digest, other in zip(groups, mine, leaders, strict=True):
+            for name in group if digest == other and self._leader != self._party.rank else ():
+                del self._parts[name]
 
     def _describe(self, state: Mapping[str, Any], folder: str | os.PathLike) -> Path:
         if not isinstance(state, Mapping) or not os.fspath(folder):
@@ -113,7 +133,7 @@ class _Plan:
         local = _storable(tensor, path)
         memory = (
             (_place_of(local), getattr(tensor, "placements", None), tensor.shape)
-            if _has_no_empty_part(tensor)
+            if _has_no_empty_part(tensor) and not isinstance(tensor, Deferred)
             else id(tensor)
         )
         if memory in self._names:
@@ -122,7 +142,8 @@ class _Plan:
         self._names[memory] = name, tensor
         entry = self._tensors[name] = {"dtype": DTYPE_NAMES[tensor.dtype], "shape": list(tensor.shape)}
         if not isinstance(tensor, DTensor):
-            self._plain[name] = local
+            self._parts[name] = local
+            self._plain.append(name)
             return name
         mesh, cuts, coordinate = (
             tensor.device_mesh,
@@ -153,7 +174,6 @@ class _Plan:
             self._parts[name] = copy.copy_(part, non_blocking=part.is_cuda)
         for device in devices:
             torch.accelerator.synchronize(device)
-        self._plain.clear()
         self._names.clear()
 
     def _commit(self, descriptions: list[Any], files: list[Any]) -> None:
@@ -183,6 +203,10 @@ def _storable(tensor: Tensor, path: tree.Path) -> Tensor:
     return local
 
 
+def _digest(tensors: Iterable[Tensor]) -> str:
+    return checksum("".join(checksum(bytes_of(t)) for t in tensors if not isinstance(t, Deferred)).encode())
+
+
 def _place_of(tensor: Tensor) -> tuple:
     return tensor.device, tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj()
 
@@ -202,25 +226,3 @@ def _outline(node: tree.Node) -> Any:
     """The keys without the values."""
     is_dict = isinstance(node, dict) and "dict" in node
     return [[key, _outline(item)] for key, item in node["dict"]] if is_dict else None
-
-
-@contextlib.contextmanager
-def _claimed(folder: Path) -> Iterator[None]:
-    """Make the folder, and keep other jobs from saving to it meanwhile."""
-    new = [path for path in (folder, *folder.parents) if not path.exists()]
-    folder.mkdir(parents=True, exist_ok=True)
-    for path in new:
-        sync_folder(path.parent)
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise CheckpointError(f"Another job is saving to {folder}. Choose another folder.") from None
-        except OSError:
-            pass  # some network file systems have no locks
-        yield
-    finally:
-        with contextlib.suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_UN)  # a forked data loader may still hold the descriptor
-        os.close(descriptor)

@@ -1,5 +1,6 @@
 """One rank's file: safetensors, with a checksum for each tensor in its metadata."""
 
+import ctypes
 import json
 import math
 import os
@@ -12,9 +13,11 @@ import torch
 import xxhash
 from torch import Tensor
 
+from shardwise.checkpoint.deferred import computed
 from shardwise.errors import CheckpointError
 
 THREADS = 8
+EARLY_WRITE_BYTES, SYNC_FILE_RANGE_WRITE = 1 << 18, 2
 DTYPE_NAMES = {
     torch.bool: "BOOL",
     torch.uint8: "U8",
@@ -34,6 +37,8 @@ DTYPE_NAMES = {
     torch.complex64: "C64",
 }
 DTYPES = {name: dtype for dtype, name in DTYPE_NAMES.items()}
+# Linux would otherwise leave the disk idle until the final sync.
+_start_writing = getattr(ctypes.CDLL(None), "sync_file_range", None)
 
 
 def checksum(data: Any) -> str:
@@ -42,38 +47,53 @@ def checksum(data: Any) -> str:
 
 def write_file(path: Path, tensors: Mapping[str, Tensor], own: Any) -> tuple[int, str]:
     """Write and sync a new file that also holds the JSON value `own`. Gives its size and its header's checksum."""
-    entries: dict[str, dict[str, Any]] = {}
-    end = 0
-    for name in sorted(tensors, key=lambda name: -tensors[name].itemsize):  # so that each is aligned
-        tensor, start = tensors[name], end
-        end += tensor.nbytes
-        entries[name] = {"dtype": DTYPE_NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [start, end]}
+    entries, size = laid_out(tensors)
 
     def header_with(checksums: list[str]) -> bytes:
-        metadata = {"format": "pt", "checksums": " ".join(checksums), "own": json.dumps(own)}
-        text = json.dumps({"__metadata__": metadata, **entries}).encode()
-        text += b" " * (-len(text) % 8)
-        return len(text).to_bytes(8, "little") + text
+        return header_of(entries, {"checksums": " ".join(checksums), "own": json.dumps(own)})
 
     def write_tensor(name: str) -> str:
-        flat = tensors[name].to("cpu").resolve_conj().contiguous().as_strided([tensors[name].numel()], [1])
-        data = flat.view(torch.uint8).numpy().data
-        _write_all(file.fileno(), data, data_start + entries[name]["data_offsets"][0])
+        data = bytes_of(computed(tensors[name]))
+        write_at(file.fileno(), data, data_start + entries[name]["data_offsets"][0])
         return checksum(data)
 
     data_start = len(header_with([checksum(b"")] * len(entries)))
     with path.open("xb") as file:
         with ThreadPoolExecutor(THREADS) as pool:
             header = header_with(list(pool.map(write_tensor, entries)))
-        _write_all(file.fileno(), memoryview(header), 0)
+        write_at(file.fileno(), header, 0)
         os.fsync(file.fileno())
-    return data_start + end, checksum(header)
+    return data_start + size, checksum(header)
 
 
-def _write_all(descriptor: int, data: memoryview, offset: int) -> None:
+def laid_out(tensors: Mapping[str, Tensor]) -> tuple[dict[str, dict[str, Any]], int]:
+    """The header's entries, and the size of the data."""
+    entries, end = {}, 0
+    for name in sorted(tensors, key=lambda name: -tensors[name].itemsize):  # so that each is aligned
+        tensor, start = tensors[name], end
+        end += tensor.nbytes
+        entries[name] = {"dtype": DTYPE_NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": [start, end]}
+    return entries, end
+
+
+def header_of(entries: Mapping[str, Any], metadata: Mapping[str, str]) -> bytes:
+    text = json.dumps({"__metadata__": {"format": "pt", **metadata}, **entries}).encode()
+    text += b" " * (-len(text) % 8)
+    return len(text).to_bytes(8, "little") + text
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
+    flat = tensor.to("cpu").resolve_conj().contiguous().as_strided([tensor.numel()], [1])
+    return flat.view(torch.uint8).numpy().data
+
+
+def write_at(descriptor: int, data: bytes | memoryview, offset: int) -> None:
+    start, data = offset, memoryview(data)
     while data:
         written = os.pwrite(descriptor, data, offset)
         data, offset = data[written:], offset + written
+    if offset - start >= EARLY_WRITE_BYTES and _start_writing is not None:
+        _start_writing(descriptor, ctypes.c_int64(start), ctypes.c_int64(offset - start), SYNC_FILE_RANGE_WRITE)
 
 
 class ShardFile:

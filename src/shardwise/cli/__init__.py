@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from shardwise import __version__
 from shardwise.errors import InputError, ShardwiseError
-from shardwise.finetune.request import DEFAULT_BATCH_SIZE, DEFAULT_SEQUENCE_LENGTH, Request
+from shardwise.finetune.request import DEFAULT_BATCH_SIZE, DEFAULT_SEQUENCE_LENGTH, KEEP, SAVE_EVERY, Request
 
 
 class _Parser(argparse.ArgumentParser):
@@ -33,19 +33,24 @@ def main(arguments: Sequence[str] | None = None) -> int:
 def _finetune(options: dict[str, Any]) -> int:
     request = Request(**options)
     request.check_paths()
-    if util.find_spec("transformers") is None:
-        raise InputError("finetune needs transformers. Install shardwise with its [finetune] extra.")
+    _need_transformers("finetune")
     from shardwise.finetune.run import finetune
 
-    finetune(request)
-    return 0
+    return finetune(request)
 
 
 def _checkpoint(options: dict[str, Any]) -> int:
+    if options.get("model") is not None:
+        _need_transformers("--model")
     from shardwise.cli import checkpoint
 
-    getattr(checkpoint, options["action"])(options["folder"])
+    getattr(checkpoint, options.pop("action"))(**options)
     return 0
+
+
+def _need_transformers(what: str) -> None:
+    if util.find_spec("transformers") is None:
+        raise InputError(f"{what} needs transformers. Install shardwise with its [finetune] extra.")
 
 
 def _number(kind: type, least: float, most: float = math.inf) -> Callable[[str], Any]:
@@ -63,11 +68,16 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="shardwise", description="Train PyTorch models too large for one device.")
     parser.add_argument("--version", action="version", version=f"shardwise {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    summary = "fine-tune a Hugging Face causal language model on text"
-    finetune = commands.add_parser("finetune", help=summary, description=f"F{summary[1:]}.")
+    _add_finetune(commands)
+    _add_checkpoint(commands)
+    return parser
+
+
+def _add_finetune(commands: Any) -> None:
+    finetune = _command(commands, "finetune", "fine-tune a Hugging Face causal language model on text")
     finetune.set_defaults(run=_finetune)
     add, count = finetune.add_argument, _number(int, 1)
-    add("--out", required=True, type=Path, metavar="DIR", help="where to write metrics.jsonl and model/")
+    add("--out", required=True, type=Path, metavar="DIR", help="where to write the run, or to resume it from")
     add("--model", metavar="NAME_OR_DIR", help="default: a small new model, with no download")
     add("--data", type=Path, metavar="FILE", help="UTF-8 text; default: Python's own help topics")
     add("--ranks", type=count, metavar="N", help="default: one per GPU, or else 2 on the CPU")
@@ -85,9 +95,30 @@ def _parser() -> argparse.ArgumentParser:
     add("--device", choices=["cpu", "cuda"], help="default: cuda if there is a GPU")
     add("--compile", choices=["auto", "on", "off"], default="auto", help="the step; default: if the job would gain")
     add("--seed", type=_number(int, 0, 2**32), default=0, metavar="N", help="for the text's order and a new model")
+    add("--save-every", type=_number(int, 0), metavar="N", help=f"steps per checkpoint, or 0; default: {SAVE_EVERY}")
+    add("--keep", type=count, default=KEEP, metavar="K", help=f"checkpoints to keep; default: {KEEP}")
 
-    checkpoint = commands.add_parser("checkpoint", help="look at a checkpoint", description="Look at a checkpoint.")
+
+def _add_checkpoint(commands: Any) -> None:
+    checkpoint = _command(commands, "checkpoint", "look at a checkpoint, or turn it into another form")
     checkpoint.set_defaults(run=_checkpoint)
-    checkpoint.add_argument("action", choices=["inspect", "verify"], help="list its contents, or check all of them")
-    checkpoint.add_argument("folder", type=Path)
-    return parser
+    actions = checkpoint.add_subparsers(required=True, dest="action", metavar="ACTION")
+
+    def action(name: str, summary: str, *paths: str) -> Callable[..., Any]:
+        add = _command(actions, name, summary).add_argument
+        for path in paths:
+            add(path, type=Path)
+        return add
+
+    action("inspect", "list its contents", "folder")
+    action("verify", "check all its contents", "folder")
+    add = action("export", "write its model's weights to OUT/model.safetensors", "folder", "out")
+    add("--key", default="model", help="of the model in the saved dict, or '' for the dict itself; default: model")
+    add("--dtype", choices=["float32", "bfloat16", "float16"], help="default: as saved")
+    add("--model", metavar="NAME_OR_DIR", help="the Hugging Face model it began as, for its config and tokenizer")
+    add = action("convert", "turn a checkpoint of torch.distributed.checkpoint into one of ours", "folder", "out")
+    add("--unpickle", action="store_true", help="needed: reading that format can run any code that it holds")
+
+
+def _command(commands: Any, name: str, summary: str) -> argparse.ArgumentParser:
+    return commands.add_parser(name, help=summary, description=f"{summary[0].upper()}{summary[1:]}.")

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from shardwise.checkpoint.shard_file import checksum
 from shardwise.errors import InputError
 
 PIECE_CHARACTERS = 1 << 16
@@ -67,14 +68,19 @@ class Batches:
         return -(-self._window_count // self.size)
 
     @property
+    def digest(self) -> str:
+        return checksum(np.memmap(self.path, np.uint8, "r"))
+
+    @property
     def _window_count(self) -> int:
         return -(-(self.token_count - 1) // (self.length - 1))
 
-    def __iter__(self) -> Iterator[np.ndarray]:
+    def after(self, steps: int) -> Iterator[np.ndarray]:
         """Without end: arrays of shape (size, length)."""
         tokens, generator = np.memmap(self.path, TOKEN_TYPE, "r"), np.random.default_rng(self.seed)
         windows = itertools.chain.from_iterable(generator.permutation(self._window_count) for _ in itertools.count())
+        rest = itertools.islice(windows, steps * self.size, None)
         while True:
-            starts = np.fromiter(windows, np.int64, self.size) * (self.length - 1)
+            starts = np.fromiter(rest, np.int64, self.size) * (self.length - 1)
             starts = starts.clip(max=self.token_count - self.length)
             yield tokens[starts[:, None] + np.arange(self.length)].astype(np.int64)

@@ -26,6 +26,8 @@ class Job:
     tensor_parallel: int
     device: str
     compile: str
+    save_every: int | None
+    keep: int
 
     @property
     def replicas(self) -> int:
@@ -59,6 +61,8 @@ def prepare(request: Request, scratch: Path) -> Job:
         tensor_parallel=request.tensor_parallel,
         device=device,
         compile=request.compile,
+        save_every=request.save_every,
+        keep=request.keep,
     )
 
 

@@ -1,21 +1,21 @@
 """Finding, loading and exporting Hugging Face models. Never unpickles, and never runs a model's own code."""
 
 import itertools
-import json
-import os
+import shutil
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import tokenizers
-import torch
-import torch.distributed as dist
 import transformers
-from transformers.utils import cached_file
 
-from shardwise.checkpoint import StateDictOptions, get_model_state_dict
+from shardwise.auto import auto_shard
+from shardwise.checkpoint.folders import sync
+from shardwise.checkpoint.party import current_party
 from shardwise.errors import InputError
+from shardwise.pretrained import from_pretrained, save_pretrained
+from shardwise.pretrained.loading import weight_files
 
 NEW_VOCABULARY_SIZE = 2048
 TOKENIZER_SAMPLE_PIECES = 100
@@ -35,15 +35,13 @@ class ModelSource:
     def vocabulary_size(self) -> int:
         return self.config.get_text_config().vocab_size
 
-    def load(self) -> Any:
-        """The whole model on the CPU, in float32."""
+    def load(self, **sharding: Any) -> Any:
+        """Sharded by `auto_shard`, in float32."""
         quieten()
         auto = transformers.AutoModelForCausalLM
         if self.name is None:
-            return auto.from_config(self.config)
-        model, report = auto.from_pretrained(
-            self.name, dtype=torch.float32, use_safetensors=True, trust_remote_code=False, output_loading_info=True
-        )
+            return auto_shard(auto.from_config(self.config), **sharding)
+        model, report = from_pretrained(self.name, auto, output_loading_info=True, **sharding)
         if missing := sorted(report["missing_keys"]):
             raise InputError(f"{self.name} has no weights for {missing[:3]}. Choose a complete causal language model.")
         return model
@@ -93,7 +91,7 @@ def find_model(name: str) -> ModelSource:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         if not set(tokenizer("Some text", add_special_tokens=False)["input_ids"]) - set(tokenizer.all_special_ids):
             raise OSError("its tokenizer files are missing")
-        _fetch_weights(name)
+        weight_files(name)
     except Exception as error:
         raise InputError(
             f"Cannot use the model '{name}': {_first_sentence(error)}. It needs a tokenizer and safetensors weights."
@@ -102,22 +100,18 @@ def find_model(name: str) -> ModelSource:
 
 
 def export(model: Any, source: ModelSource, folder: Path) -> None:
-    """All ranks gather one tensor at a time for rank 0, which writes them. `folder` appears whole or not at all."""
-    weights = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
-    if dist.get_rank() == 0:
-        unfinished = folder.with_name(f"{folder.name}.unfinished-{os.getpid()}")
-        model.save_pretrained(unfinished, state_dict=weights)
-        source.tokenizer.save_pretrained(unfinished)
+    """`folder` appears whole or not at all."""
+    unfinished, party = folder.with_name(f"{folder.name}.unfinished"), current_party()
+    party.attempt_on_first(lambda: shutil.rmtree(unfinished, ignore_errors=True))
+    save_pretrained(model, unfinished)
+
+    def finish() -> None:
+        for path in source.tokenizer.save_pretrained(unfinished):
+            sync(Path(path))
         unfinished.rename(folder)
+        sync(folder.parent)
 
-
-def _fetch_weights(name: str) -> None:
-    try:
-        cached_file(name, "model.safetensors")
-    except OSError:
-        index = json.loads(Path(cached_file(name, "model.safetensors.index.json")).read_bytes())
-        for part in sorted(set(index["weight_map"].values())):
-            cached_file(name, part)
+    party.attempt_on_first(finish)
 
 
 def _first_sentence(error: Exception) -> str:

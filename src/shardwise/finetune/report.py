@@ -1,5 +1,6 @@
 """What a run shows and records as it goes."""
 
+import itertools
 import json
 import time
 from collections.abc import Callable, Iterator
@@ -14,7 +15,7 @@ Record = Callable[[int, float, float], None]  # step, loss, gradient norm
 
 
 @contextmanager
-def reporting(job: Job, parameter_count: int) -> Iterator[Record]:
+def reporting(job: Job, parameter_count: int, steps_done: int) -> Iterator[Record]:
     """A progress bar and the metrics file, for one rank to keep."""
     batches = job.batches
     split = f" in tensor-parallel groups of {job.tensor_parallel}" if job.tensor_parallel > 1 else ""
@@ -25,11 +26,15 @@ def reporting(job: Job, parameter_count: int) -> Iterator[Record]:
         f"{str(job.compute_dtype).removeprefix('torch.')}",
         flush=True,
     )
-    job.out.mkdir(parents=True, exist_ok=True)
+    if steps_done:
+        print(f"Resuming after step {steps_done}", flush=True)
     with (
-        (job.out / METRICS_FILE).open("x", buffering=1) as metrics,
-        tqdm(total=job.steps, unit="step", mininterval=0.5, dynamic_ncols=True) as bar,
+        (job.out / METRICS_FILE).open("a+", buffering=1) as metrics,
+        tqdm(total=job.steps, initial=steps_done, unit="step", mininterval=0.5, dynamic_ncols=True) as bar,
     ):
+        metrics.seek(0)
+        rows = itertools.islice(metrics, steps_done)  # later steps run again
+        metrics.truncate(sum(len(row) for row in rows if row.endswith("\n")))
         last = time.perf_counter()
 
         def record(step: int, loss: float, gradient_norm: float) -> None:

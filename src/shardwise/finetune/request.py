@@ -8,7 +8,8 @@ from shardwise.errors import InputError
 
 DEFAULT_BATCH_SIZE = 8
 DEFAULT_SEQUENCE_LENGTH = 128
-METRICS_FILE, MODEL_FOLDER = "metrics.jsonl", "model"
+SAVE_EVERY, KEEP = 500, 2
+SETTINGS_FILE, METRICS_FILE, MODEL_FOLDER, CHECKPOINTS_FOLDER = "settings.json", "metrics.jsonl", "model", "checkpoints"
 STRUCTURED_SUFFIXES = (".csv", ".json", ".jsonl", ".ndjson", ".parquet", ".tsv", ".xlsx")
 
 
@@ -29,12 +30,14 @@ class Request:
     device: str | None = None
     compile: str = "auto"
     seed: int = 0
+    save_every: int | None = None
+    keep: int = KEEP
 
     def check_paths(self) -> None:
         if self.data is not None:
             _check_data(self.data)
-        for name in (METRICS_FILE, MODEL_FOLDER):
-            if os.path.lexists(self.out / name):
+        for name in (METRICS_FILE, MODEL_FOLDER, CHECKPOINTS_FOLDER):
+            if os.path.lexists(self.out / name) and not (self.out / SETTINGS_FILE).exists():
                 raise InputError(f"{self.out / name} would be overwritten. Choose another --out, or remove it.")
         existing = next(folder for folder in (self.out, *self.out.absolute().parents) if os.path.lexists(folder))
         if not existing.is_dir() or not os.access(existing, os.W_OK | os.X_OK):

@@ -1,6 +1,8 @@
 """The training loop, and the whole job around it."""
 
 import math
+import signal
+import sys
 import tempfile
 from contextlib import nullcontext
 from functools import partial
@@ -11,13 +13,14 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from shardwise.auto import auto_shard
 from shardwise.errors import ShardwiseError
 from shardwise.finetune.job import Job, prepare
 from shardwise.finetune.models import export
 from shardwise.finetune.report import Record, reporting
 from shardwise.finetune.request import MODEL_FOLDER, Request
+from shardwise.finetune.resuming import Saves, check_settings, open_run
 from shardwise.finetune.speed import sped_up
+from shardwise.finetune.stopping import StopRequest
 from shardwise.launcher import launch
 from shardwise.mesh import default_mesh, grid_mesh
 from shardwise.optim import AdamW, clip_grad_norm_
@@ -26,25 +29,40 @@ from shardwise.policies import MixedPrecisionPolicy
 MAX_GRADIENT_NORM = 1.0
 
 
-def finetune(request: Request) -> None:
-    with tempfile.TemporaryDirectory(prefix="shardwise-") as scratch:
+def finetune(request: Request) -> int:
+    """Gives the command's exit status."""
+    with tempfile.TemporaryDirectory(prefix="shardwise-") as scratch, (stop := StopRequest(Path(scratch))).listening():
         job = prepare(request, Path(scratch))
-        launch(partial(_run_rank, job), job.ranks, device=job.device)
+        check_settings(job)
+        if (job.out / MODEL_FOLDER).exists():
+            print(f"This run has finished. Its model is in {job.out / MODEL_FOLDER}")
+            return 0
+        stopped_by = launch(partial(_run_rank, job, stop), job.ranks, device=job.device)[0]
+    return 128 + stopped_by if stopped_by else 0
 
 
-def _run_rank(job: Job) -> None:
+def _run_rank(job: Job, stop: StopRequest) -> int:
+    """Gives the number of the signal that stopped the run, or 0."""
     torch.manual_seed(job.batches.seed)
-    model = job.source.load().eval()  # no dropout, so that losses do not depend on the number of ranks
     policy = MixedPrecisionPolicy(param_dtype=job.compute_dtype, reduce_dtype=torch.float32)
-    size = job.tensor_parallel
+    size, is_first = job.tensor_parallel, dist.get_rank() == 0
     mesh = grid_mesh(("dp", "tp"), size, job.device) if size > 1 else default_mesh(job.device)
-    auto_shard(model, tensor_parallel=size, mesh=mesh, mp_policy=policy)
-    is_first = dist.get_rank() == 0
-    with reporting(job, model.num_parameters()) if is_first else nullcontext(lambda *_: None) as record:
-        _train(model, job, record)
-    export(model, job.source, job.out / MODEL_FOLDER)
-    if is_first:
+    # No dropout, so that losses do not depend on the number of ranks.
+    model = job.source.load(tensor_parallel=size, mesh=mesh, mp_policy=policy).eval()
+    optimizer = AdamW(model.parameters(), lr=job.learning_rate, weight_decay=0.0)
+    with open_run(job, {"model": model, "optim": optimizer}) as saves, stop.heeded():
+        done = saves.resume()
+        with reporting(job, model.num_parameters(), done) if is_first else nullcontext(lambda *_: None) as record:
+            stopped_by = _train(model, optimizer, job, record, saves, stop)
+        saves.finish()
+        if not stopped_by:
+            export(model, job.source, job.out / MODEL_FOLDER)
+    if is_first and stopped_by:
+        resumes = f"Run the same command to resume after step {saves.last_step}." if saves.last_step else ""
+        print(f"Stopped by {signal.Signals(stopped_by).name}. {resumes}", file=sys.stderr)
+    elif is_first:
         print(f"Saved the model in {job.out / MODEL_FOLDER}")
+    return stopped_by
 
 
 def _update(model: Any, optimizer: AdamW, tokens: Tensor, weight: float) -> tuple[Tensor, Tensor]:
@@ -56,18 +74,23 @@ def _update(model: Any, optimizer: AdamW, tokens: Tensor, weight: float) -> tupl
     return loss.detach(), norm
 
 
-def _train(model: Any, job: Job, record: Record) -> None:
-    optimizer = AdamW(model.parameters(), lr=job.learning_rate, weight_decay=0.0)
-    update = sped_up(_update, job, model.num_parameters())
-    for step, batch in zip(range(1, job.steps + 1), job.batches, strict=False):
+def _train(model: Any, optimizer: AdamW, job: Job, record: Record, saves: Saves, stop: StopRequest) -> int:
+    update, done = sped_up(_update, job, model.num_parameters()), saves.last_step
+    for step, batch in zip(range(done + 1, job.steps + 1), job.batches.after(done), strict=False):
         tokens = torch.from_numpy(batch).tensor_split(job.replicas)[dist.get_rank() // job.tensor_parallel]
         # Weighted so that the mean over ranks is the batch's mean, even if their shares differ.
         loss, norm = update(model, optimizer, tokens.to(job.device), len(tokens) * job.replicas / len(batch))
-        dist.all_reduce(loss := loss / job.ranks)
-        figures = loss.item(), norm.item()
-        if not all(map(math.isfinite, figures)):
+        sums = torch.cat([loss[None].float() / job.ranks, torch.tensor(stop.votes(), device=job.device)])
+        dist.all_reduce(sums)
+        mean_loss, *votes = sums.tolist()
+        if not all(map(math.isfinite, figures := (mean_loss, norm.item()))):
             raise ShardwiseError(
                 f"The loss or its gradient is not finite at step {step}, so no model was saved. "
                 "Lower --learning-rate, or use --precision fp32."
             )
         record(step, *figures)
+        stopped_by = stop.chosen(votes)
+        saves.after_step(step, is_last_chance=bool(stopped_by))
+        if stopped_by:
+            return stopped_by
+    return 0
