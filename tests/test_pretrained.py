@@ -29,9 +29,9 @@ KINDS = {
 }
 
 
-def saved(kind, folder, dtype=torch.float32, **options):
+def saved(kind, folder, dtype=torch.float32, changes=(), **options):
     if not dist.is_initialized() or dist.get_rank() == 0:
-        model = build(tiny_transformer, kind, KINDS[kind]).to(dtype)
+        model = build(tiny_transformer, kind, {**KINDS[kind], **dict(changes)}).to(dtype)
         model.generation_config.max_new_tokens = 3
         with mock.patch("torch.distributed.is_initialized", lambda: False):
             model.save_pretrained(folder, **options)
@@ -84,8 +84,7 @@ class PeakMemory(TorchDispatchMode):
 
 @on_ranks(4, modes=ONE_MODE)
 def test_no_rank_holds_the_whole_model(rank, tmp_path):
-    with mock.patch.dict(KINDS["mixtral"], num_hidden_layers=12, intermediate_size=256):
-        source = saved("mixtral", tmp_path / "in", torch.bfloat16)
+    source = saved("mixtral", tmp_path / "in", torch.bfloat16, {"num_hidden_layers": 12, "intermediate_size": 256})
     with PeakMemory() as loading:
         model = shardwise.from_pretrained(source)
     with PeakMemory() as saving:
