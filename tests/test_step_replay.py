@@ -295,7 +295,7 @@ def test_activation_checkpointing_recomputes_the_same_masks():
 
         return body, usual
 
-    print(run_script(script, graph=DEVICE == "cuda")[0].explain())
+    run_script(script, graph=DEVICE == "cuda")
 
 
 def test_a_tensor_that_no_optimizer_holds_still_gets_its_gradient():

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, optim
 from torch.optim import Optimizer
+from torch.overrides import TorchFunctionMode
 
 from shardwise import _compiler, _torch
+from shardwise.mesh import is_capturing
 from shardwise.optim import AdamW
 
 _FUSED = (optim.Adam, optim.AdamW, AdamW, optim.SGD)
@@ -23,6 +25,7 @@ _FOREACH = (
     optim.Rprop,
 )
 _SCALARS = ("step", "mu_product", "eta", "mu")  # state that a capturable optimizer keeps on the device
+STREAMS = 4
 
 Group = dict[str, Any]
 
@@ -35,7 +38,7 @@ class FastOptimizers:
         self._optimizers = [optimizer for optimizer in optimizers if type(optimizer) in (*_FUSED, *_FOREACH)]
         self._rates: dict[tuple[Optimizer, int], tuple[Tensor, float]] = {}  # on the device, and what that holds
         self._scheduled: set[tuple[Optimizer, int]] = set()
-        self._undo: list[tuple[Group, Group]] = []
+        self._undo = contextlib.ExitStack()
 
     @property
     def scheduled_groups(self) -> list[Group]:
@@ -61,6 +64,7 @@ class FastOptimizers:
                 handle.remove()
 
     def _speed_up(self, optimizer: Optimizer, *_: Any) -> None:
+        captures_fused = False
         for index, group in enumerate(optimizer.param_groups):
             self._scheduled.discard((optimizer, index))
             parameters = [parameter for parameter in group["params"] if parameter.grad is not None]
@@ -81,18 +85,35 @@ class FastOptimizers:
             if self._for_graphs and fuses and type(optimizer) in _FUSED and is_single and not has_tensors:
                 self._scheduled.add((optimizer, index))
                 changes["lr"] = self._rate_on(device, (optimizer, index), float(group["lr"]))
-            self._undo.append((group, {key: group[key] for key in changes}))
+            captures_fused = captures_fused or (fuses and is_capturing(device))
+            self._undo.callback(group.update, {key: group[key] for key in changes})
             group.update(changes)
+        if captures_fused:
+            self._undo.enter_context(_SideBySide())
 
     def _restore(self, *_: Any) -> None:
-        while self._undo:
-            group, settings = self._undo.pop()
-            group.update(settings)
+        self._undo.close()
 
     def _rate_on(self, device: torch.device, key: tuple[Optimizer, int], rate: float) -> Tensor:
         tensor, held = self._rates.get(key) or (torch.empty((), dtype=torch.float32, device=device), None)
         self._rates[key] = tensor if held == rate else tensor.fill_(rate), rate
         return tensor
+
+
+class _SideBySide(TorchFunctionMode):
+    """A fused update is a row of kernels, none of which fills the GPU. In a graph they can run at once for free."""
+
+    def __torch_function__(self, function: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        if function not in _torch.fused_updates or not _torch.local_of(args[0][0]).is_cuda:
+            return function(*args, **kwargs or {})
+        caller = torch.cuda.current_stream()
+        streams = [torch.cuda.Stream() for _ in args[0][:STREAMS]]
+        for first, stream in enumerate(streams):
+            stream.wait_stream(caller)
+            with torch.cuda.stream(stream):
+                function(*(tensors[first::STREAMS] for tensors in args), **kwargs or {})
+        for stream in streams:
+            caller.wait_stream(stream)
 
 
 def _can_fuse(optimizer: Optimizer, group: Group, parameters: list[Any]) -> bool:
