@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from shardwise import tensor_parallel as tensor_parallel
     from shardwise import wrapper as wrapper
     from shardwise.auto import auto_shard as auto_shard
+    from shardwise.engine.joining import join as join
     from shardwise.engine.module import FSDPModule as FSDPModule
     from shardwise.engine.module import UnshardHandle as UnshardHandle
     from shardwise.engine.module import register_fsdp_forward_method as register_fsdp_forward_method
@@ -59,6 +60,7 @@ __version__ = "0.1.0"
 # Names load on first use, so that the command can answer without importing torch.
 _NAMES_BY_MODULE = {
     "auto": ["auto_shard"],
+    "engine.joining": ["join"],
     "engine.module": ["FSDPModule", "UnshardHandle", "register_fsdp_forward_method", "share_comm_ctx"],
     "engine.replication": ["replicate"],
     "engine.sharding": ["fully_shard"],

@@ -1,5 +1,6 @@
 """The private or version-dependent PyTorch names that shardwise uses (torch 2.11 to 2.14), but for `_compiler`'s."""
 
+import functools
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from operator import attrgetter
@@ -25,6 +26,12 @@ chunk_cat = torch._chunk_cat
 fused_updates = (torch._fused_adam_, torch._fused_adamw_, torch._fused_sgd_)  # their positional arguments are all lists
 
 no_torch_function: Any = torch._C._disabled_torch_function_impl
+
+
+def call_plainly(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    """Without any subclass's `__torch_function__`."""
+    with torch._C.DisableTorchFunctionSubclass():
+        return function(*args, **kwargs)
 
 
 def tensor_without_memory(subclass: Any, like: Tensor, device: torch.device) -> Any:
@@ -90,7 +97,7 @@ def buffer_table(module: nn.Module) -> dict[str, Any]:
     return module._buffers
 
 
-BatchNorm = nn.modules.batchnorm._BatchNorm
+BatchNorm, Convolution = nn.modules.batchnorm._BatchNorm, nn.modules.conv._ConvNd
 
 
 def is_data_parallel_wrapper(module: object) -> bool:
@@ -139,6 +146,24 @@ def current_node_number() -> int:
 def run_as_soon_as_ready(node: Any) -> None:
     """Autograd picks the ready node with the highest number."""
     node._set_sequence_nr(2**62)
+
+
+def runs_as_soon_as_ready(node: Any) -> bool:
+    """True of those that accumulate gradients too."""
+    return node._sequence_nr() >= 2**62
+
+
+@functools.cache
+def before_each_backward(callback: Callable[[list[Any]], None]) -> None:
+    """`callback` gets the nodes that a `backward` or `grad` starts from. Autograd has no hook for that moment."""
+    run = torch.autograd._engine_run_backward
+
+    @functools.wraps(run)
+    def run_backward(outputs: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
+        callback([output.grad_fn if isinstance(output, Tensor) else output.node for output in outputs])
+        return run(outputs, *args, **kwargs)
+
+    torch.autograd._engine_run_backward = run_backward  # type: ignore[assignment]
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -214,6 +239,15 @@ def is_tensor_parallel_style(style: object) -> bool:
 # Process groups
 
 default_store = distributed_c10d._get_default_store
+
+
+def own_store() -> dist.Store:
+    """The job's store, for another thread. Over TCP it has its own connection, since one serves a call at a time."""
+    store: Any = default_store()
+    inner = store
+    while isinstance(inner, dist.PrefixStore):
+        inner = inner.underlying_store
+    return store.clone() if isinstance(inner, dist.TCPStore) else store
 
 
 def backend_name(group: ProcessGroup, device: torch.device) -> str:

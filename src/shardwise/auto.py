@@ -7,7 +7,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 
 from shardwise.engine.blocks import choose_blocks
-from shardwise.engine.broadcast import broadcast
+from shardwise.engine.broadcast import broadcast_if_alike
 from shardwise.engine.sharding import fully_shard
 from shardwise.mesh import DataMesh, default_mesh, grid_mesh
 from shardwise.tensor_parallel import parallelize_module
@@ -49,6 +49,6 @@ def _split(model: nn.Module, size: int, mesh: DeviceMesh | None) -> DeviceMesh:
         raise ValueError(f"Found no layer to split in this {type(model).__name__}. Leave tensor_parallel out.")
     *others, last = mesh.mesh_dim_names
     parallelize_module(model, mesh[last], plan)
-    whole = [tensor for tensor in (*model.parameters(), *model.buffers()) if not isinstance(tensor, DTensor)]
-    broadcast(whole, DataMesh(mesh[last], shards=False))
+    whole = [(name, t) for name, t in (*model.named_parameters(), *model.named_buffers()) if not isinstance(t, DTensor)]
+    broadcast_if_alike(whole, DataMesh(mesh[last], shards=False))
     return mesh[tuple(others)]

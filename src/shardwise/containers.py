@@ -11,6 +11,9 @@ from torch import Tensor, nn
 
 _OPAQUE = (str, bytes, int, float, type(None), type, nn.Module, ModuleType, FunctionType)
 
+Assign = Callable[[Any, Any, Any], None]
+Edit = tuple[Any, Assign, Any, Any]  # a container, how to set an entry, and an entry's old and new values
+
 
 def find_tensors(value: Any) -> list[Tensor]:
     """Every tensor inside `value`, looking into collections and the attributes of other objects."""
@@ -35,31 +38,49 @@ def find_tensors(value: Any) -> list[Tensor]:
     return found
 
 
-def map_tensors(change: Callable[[Tensor], Tensor], value: Any) -> Any:
-    """`value` with `change` applied to its tensors. A container is copied only if something in it changed."""
+def map_tensors(change: Callable[[Tensor], Tensor], value: Any, edits: list[Edit] | None = None) -> Any:
+    """`value` with `change` applied to its tensors. A container is copied only if something in it changed.
+
+    With `edits`, containers that can be changed keep their identity instead, and each change is added to that list.
+    """
     if isinstance(value, Tensor):
         return change(value)
     if isinstance(value, _OPAQUE):
         return value
+    if type(value) is list:
+        return _map_entries(change, value, dict(enumerate(value)), list.__setitem__, edits)
     if isinstance(value, list | tuple):
-        items = [map_tensors(change, item) for item in value]
+        items = [map_tensors(change, item, edits) for item in value]
         if all(new is old for new, old in zip(items, value, strict=True)):
             return value
         return getattr(value, "_make", type(value))(items)
     if isinstance(value, MutableMapping):
-        return _map_entries(change, value, value, type(value).__setitem__)
+        return _map_entries(change, value, value, type(value).__setitem__, edits)
     if dataclasses.is_dataclass(value):
-        return _map_entries(change, value, _fields(value), object.__setattr__)
+        return _map_entries(change, value, _fields(value), object.__setattr__, edits)
     return value
 
 
+def undo(edits: list[Edit]) -> None:
+    """Put back the old values, wherever the new ones still are."""
+    for container, assign, old, new in reversed(edits):
+        is_keyed = isinstance(container, Mapping)
+        entries = (
+            enumerate(container) if type(container) is list else (container if is_keyed else _fields(container)).items()
+        )
+        for key in [key for key, item in entries if item is new]:
+            assign(container, key, old)
+
+
 def _map_entries(
-    change: Callable[[Tensor], Tensor], container: Any, entries: Mapping, assign: Callable[[Any, Any, Any], None]
+    change: Callable[[Tensor], Tensor], container: Any, entries: Mapping, assign: Assign, edits: list[Edit] | None
 ) -> Any:
     result = container
-    for key, old in entries.items():
-        if (new := map_tensors(change, old)) is not old:
-            if result is container:
+    for key, old in list(entries.items()):
+        if (new := map_tensors(change, old, edits)) is not old:
+            if edits is not None:
+                edits.append((container, assign, old, new))
+            elif result is container:
                 result = copy.copy(container)
             assign(result, key, new)
     return result

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 import torch.distributed as dist
 from torch.distributed import ProcessGroup
+from torch.distributed.device_mesh import DeviceMesh
 
 from shardwise import _torch
 from shardwise.channel.base import MAX_OUTSTANDING, MESSAGE_BYTES, Channel, SoloChannel
@@ -15,8 +16,19 @@ from shardwise.channel.gloo import GlooChannel
 from shardwise.channel.mailbox import Mailbox
 from shardwise.channel.segment import NoSharedMemory
 from shardwise.errors import ShardwiseError
+from shardwise.mesh import default_mesh, device_of, job_table
+from shardwise.settings import Settings
 
-__all__ = ["MAX_OUTSTANDING", "MESSAGE_BYTES", "Channel", "Mailbox", "NoSharedMemory", "open_channel", "open_mailbox"]
+__all__ = [
+    "MAX_OUTSTANDING",
+    "MESSAGE_BYTES",
+    "Channel",
+    "Mailbox",
+    "NoSharedMemory",
+    "job_channel",
+    "open_channel",
+    "open_mailbox",
+]
 
 logger = logging.getLogger("shardwise")
 
@@ -41,3 +53,12 @@ def open_channel(groups: Sequence[ProcessGroup], device: torch.device, forced: s
             logger.info("Ranks will agree on their schedule over gloo, because %s.", reason)
     members = share_over_groups([dist.get_rank(), secrets.token_hex(8)], groups, device)
     return GlooChannel([rank for rank, _ in members], members[0][1], _torch.group_timeout(groups[0], device))
+
+
+def job_channel(purpose: str, mesh: DeviceMesh | None = None) -> Channel:
+    """One that serves this purpose alone, over `mesh` or else all ranks. Opened at its first use."""
+    table, forced = job_table(), Settings.from_environment().channel
+    if (key := ("channel", purpose, mesh, forced)) not in table:
+        mesh = default_mesh("cpu" if dist.get_backend() == "gloo" else None) if mesh is None else mesh
+        table[key] = open_channel(mesh.get_all_groups(), device_of(mesh), forced)
+    return table[key]

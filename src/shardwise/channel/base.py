@@ -1,21 +1,13 @@
 """What every channel offers."""
 
 import json
-import logging
-import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Sequence
-from datetime import timedelta
 from typing import Any
-
-from shardwise.errors import RankError, name_ranks
 
 MESSAGE_BYTES = 128
 MAX_OUTSTANDING = 8
-STALL_REPORT_SECONDS = 30.0
-
-logger = logging.getLogger("shardwise")
 
 
 class Channel(ABC):
@@ -36,16 +28,20 @@ class Channel(ABC):
     def collect(self, doing: object) -> bytes:
         """Wait for the oldest round not yet collected, and return its messages joined. Reports quote `doing`."""
 
-    def share(self, value: Any) -> list[Any]:
+    def share(self, value: Any, doing: object = "setting up") -> list[Any]:
         """Every rank's JSON value. No round may be outstanding."""
         mine = json.dumps(value).encode()
-        sizes = [int.from_bytes(part, "little") for part in self._swap(len(mine).to_bytes(8, "little"))]
-        rounds = [self._swap(mine[at : at + MESSAGE_BYTES]) for at in range(0, max(sizes), MESSAGE_BYTES)]
+        sizes = [int.from_bytes(part, "little") for part in self._swap(len(mine).to_bytes(8, "little"), doing)]
+        rounds = [self._swap(mine[at : at + MESSAGE_BYTES], doing) for at in range(0, max(sizes), MESSAGE_BYTES)]
         return [json.loads(b"".join(parts)[:size]) for size, *parts in zip(sizes, *rounds, strict=True)]
 
-    def _swap(self, data: bytes) -> list[bytes]:
+    def share_byte(self, number: int, doing: object) -> list[int]:
+        """As `share`, in one round."""
+        return [message[0] for message in self._swap(bytes([number]), doing)]
+
+    def _swap(self, data: bytes, doing: object) -> list[bytes]:
         self.post(data.ljust(MESSAGE_BYTES, b"\0"))
-        return split_round(self.collect("setting up"))
+        return split_round(self.collect(doing))
 
 
 def split_round(joined: bytes) -> list[bytes]:
@@ -64,23 +60,3 @@ class SoloChannel(Channel):
 
     def collect(self, doing: object) -> bytes:
         return self._posted.popleft()
-
-
-class Stall:
-    """One long wait for other ranks: reported once, and an error after the process group's timeout."""
-
-    def __init__(self, rank: int, doing: object, timeout: timedelta) -> None:
-        self._rank, self._doing, self._timeout = rank, doing, timeout.total_seconds()
-        self._since, self._reported = time.monotonic(), False
-
-    def check(self, absent: Sequence[int]) -> None:
-        waited = time.monotonic() - self._since
-        report = (
-            f"Rank {self._rank} has waited {waited:.0f} s for {name_ranks(absent) if absent else 'other ranks'} "
-            f"while {self._doing}. Every rank must enter each forward, generate and backward of a sharded model."
-        )
-        if waited > self._timeout:
-            raise RankError(f"{report} If that rank is only slow, raise the process group's timeout.")
-        if waited > STALL_REPORT_SECONDS and not self._reported:
-            self._reported = True
-            logger.warning(report)

@@ -9,10 +9,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from shardwise import _torch
-from shardwise.channel.base import MESSAGE_BYTES, Channel, Stall
+from shardwise.channel.base import MESSAGE_BYTES, Channel
+from shardwise.channel.watch import job_watch
 from shardwise.errors import RankError
 
-LOOK_AROUND = timedelta(seconds=5)
+LOOK_AROUND = timedelta(seconds=1)
 
 
 class GlooChannel(Channel):
@@ -24,6 +25,7 @@ class GlooChannel(Channel):
         self.ranks, self.index, self._timeout = ranks, ranks.index(dist.get_rank()), timeout
         store = dist.PrefixStore(f"shardwise/{token}", _torch.default_store())
         self._group: Any = dist.ProcessGroupGloo(store, self.index, len(ranks), timeout)
+        self._watch = job_watch()
         self._rounds: deque[tuple[dist.Work, Tensor]] = deque()
 
     def post(self, message: bytes) -> None:
@@ -33,11 +35,13 @@ class GlooChannel(Channel):
 
     def collect(self, doing: object) -> bytes:
         work, received = self._rounds[0]
-        stall = Stall(self.ranks[self.index], doing, self._timeout)
-        while not _finishes(work, LOOK_AROUND):
-            stall.check(())
         try:
-            work.wait()
+            with self._watch.waiting(doing, self._timeout) as wait:
+                while not _finishes(work, LOOK_AROUND):
+                    self._watch.check(wait)
+                work.wait()
+        except RankError:
+            raise
         except RuntimeError as error:
             raise RankError(f"Rank {self.ranks[self.index]} lost a peer while {doing}: {error}") from None
         self._rounds.popleft()

@@ -9,16 +9,16 @@ import psutil
 import torch
 import torch.distributed as dist
 
-from shardwise.channel.base import MAX_OUTSTANDING, MESSAGE_BYTES, Channel, Stall
+from shardwise.channel.base import MAX_OUTSTANDING, MESSAGE_BYTES, Channel
 from shardwise.channel.segment import Share, create_segment
-from shardwise.errors import RankError, name_ranks
+from shardwise.channel.watch import job_watch
 
 # A rank posts round n only after collecting round n - MAX_OUTSTANDING, which every peer posted only after
 # collecting round n - DEPTH. So nobody still reads the place that round n overwrites.
 DEPTH = 2 * MAX_OUTSTANDING
 CELL_BYTES = 64  # one cache line, enough for a sem_t
 SPIN_SECONDS = 0.002
-LOOK_AROUND_SECONDS = 0.2
+LOOK_AROUND_SECONDS = 0.1
 
 
 class _Deadline(ctypes.Structure):
@@ -38,7 +38,7 @@ class Mailbox(Channel):
         self.index, size = self.ranks.index(dist.get_rank()), len(members)
         self._timeout, self._posted, self._collected, self._arrived = timeout, 0, 0, 0
 
-        self._round_bytes = size * MESSAGE_BYTES
+        self._watch, self._round_bytes = job_watch(), size * MESSAGE_BYTES
         cells = size * (DEPTH + 1)
         self._segment = create_segment(DEPTH * self._round_bytes + cells * CELL_BYTES, share, self.index == 0)
         start = self._segment.data_ptr()
@@ -81,14 +81,16 @@ class Mailbox(Channel):
         while self._spins and time.monotonic() < spin_until:
             if not self._libc.sem_trywait(semaphore):
                 return
-        stall = Stall(self.ranks[self.index], doing, self._timeout)
-        while self._libc.sem_timedwait(semaphore, ctypes.byref(_deadline_in(LOOK_AROUND_SECONDS))):
-            if dead := [self.ranks[peer] for peer in self._absent() if not _is_alive(self._pids[peer])]:
-                raise RankError(
-                    f"{name_ranks(dead).capitalize()} ended while rank {self.ranks[self.index]} was {doing}. "
-                    "Its own output says why; if there is none, the system may have killed it for lack of memory."
-                )
-            stall.check([self.ranks[peer] for peer in self._absent()])
+        if not self._sleep_on(semaphore):
+            with self._watch.waiting(doing, self._timeout) as wait:
+                while not self._sleep_on(semaphore):
+                    if dead := [peer for peer in self._absent() if not _is_alive(self._pids[peer])]:
+                        raise self._watch.loss(doing, self.ranks[dead[0]])
+                    wait.absent = [self.ranks[peer] for peer in self._absent()]
+                    self._watch.check(wait)
+
+    def _sleep_on(self, semaphore: ctypes.c_void_p) -> bool:
+        return not self._libc.sem_timedwait(semaphore, ctypes.byref(_deadline_in(LOOK_AROUND_SECONDS)))
 
     def _absent(self) -> list[int]:
         return [peer for peer, posted in enumerate(self._progress) if posted.value <= self._collected]

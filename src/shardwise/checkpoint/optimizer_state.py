@@ -115,7 +115,7 @@ def first_state(optimizer: Optimizer, group: dict[str, Any], parameter: Tensor) 
     hooks: dict[str, Any] = {key: OrderedDict() for key in vars(optimizer) if key.endswith("_hooks")}
     settings = copy.deepcopy({key: value for key, value in group.items() if key != "params"})
     settings.update({"weight_decay": 0.0} if "weight_decay" in group else {}, params=[stand_in])
-    vars(twin).update(vars(optimizer), **hooks, state=defaultdict(_FirstValues), param_groups=[settings])
+    vars(twin).update(vars(optimizer), **hooks, state=defaultdict(_FirstValues), param_groups=[settings], skipper=None)
     type(optimizer).step(twin)
     return twin.state[stand_in].first
 

@@ -10,11 +10,10 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from shardwise.channel import Channel, open_channel
+from shardwise.channel import Channel, job_channel
 from shardwise.channel.base import SoloChannel
 from shardwise.errors import CheckpointError
-from shardwise.mesh import default_mesh, device_of, job_table
-from shardwise.settings import Settings
+from shardwise.mesh import job_table
 
 Result = TypeVar("Result")
 _alone = threading.local()
@@ -55,7 +54,7 @@ class Party:
         return self.attempt(work if self.rank == 0 else lambda: None)
 
     def share(self, value: Any) -> list[Any]:
-        return self._channel.share(value)
+        return self._channel.share(value, "saving or loading")
 
     def in_background(self, work: Callable[[], None]) -> Saving:
         def run() -> None:
@@ -87,10 +86,6 @@ def current_party() -> Party:
     """All ranks of the job, with no save under way. A process with no group is a party of one."""
     table = job_table() if dist.is_initialized() else vars(_alone)
     if "checkpoint party" not in table:
-        channel: Channel = SoloChannel(0)
-        if dist.is_initialized() and dist.group.WORLD is not None:
-            device = device_of(default_mesh("cpu" if dist.get_backend() == "gloo" else None))
-            channel = open_channel([dist.group.WORLD], device, Settings.from_environment().channel)
-        table["checkpoint party"] = Party(channel)
+        table["checkpoint party"] = Party(job_channel("checkpoints") if dist.is_initialized() else SoloChannel(0))
     table["checkpoint party"].finish_background()
     return table["checkpoint party"]

@@ -4,6 +4,7 @@ Autograd numbers its nodes as the forward creates them and runs them from the hi
 begins at a node of its outputs, and is over once backward reaches a node older than the unit's forward.
 """
 
+import threading
 import weakref
 from collections.abc import Sequence
 from functools import partial
@@ -13,11 +14,12 @@ import torch
 from torch import Tensor
 
 from shardwise import _torch
+from shardwise.engine import borrowing
 from shardwise.engine.bucket import Bucket
 from shardwise.engine.link import Gradients
-from shardwise.engine.root_calls import AutogradRun, RootCall, RootCalls, Use
+from shardwise.engine.root_calls import AutogradRun, RootCall, RootCalls
 from shardwise.engine.traffic import Traffic
-from shardwise.engine.unit import Unit
+from shardwise.engine.unit import Unit, Use
 from shardwise.errors import ShardwiseError
 
 
@@ -35,8 +37,10 @@ class Backward:
         self.calls.forget_failed_backward(in_backward=True)
         call, run_id = self.calls.current or self.calls.begin_backward(unit), _torch.current_backward_id()
         for needed in unit.needs:
-            if needed.tree is not None and needed.tree.is_bound:
-                call.trees.setdefault(needed.tree)
+            if needed.tree is not None and needed.tree.is_bound and needed.tree not in call.trees:
+                call.trees[needed.tree] = None
+                if not needed.tree.lends:  # if it does, a recomputed forward may borrow too
+                    borrowing.stop_watching(needed.tree.shards)
         if not call.runs or call.runs[-1].id != run_id:
             callback = partial(self._leave_run, call)  # only autograd keeps it alive
             call.runs.append(AutogradRun(run_id, weakref.ref(callback, self.calls.on_run_dropped)))
@@ -61,7 +65,7 @@ class Backward:
                     f"The parameters of {unit.name} were replaced between this forward and its backward. "
                     "Load or move the model before the forward."
                 )
-            call.runs[-1].open_uses.append(use)
+            call.runs[-1].open_uses[use] = threading.get_ident(), _torch.next_node_number()
             self._traffic.hold(unit.needs)
             self._traffic.agreement.doing = f"in the backward of {unit.name}"
             self.reach(call, unit, node_number, unit.options.unshard_in_backward)
@@ -69,7 +73,7 @@ class Backward:
     def _on_gradients(self, bucket: Bucket, indices: Sequence[int], gradients: Gradients) -> Gradients | None:
         with self.calls.abort_on_error:
             call = self.join(bucket.unit)
-            found = bucket.gradients.plain(indices, gradients)
+            found = {} if self._traffic.turn.is_repeat else bucket.gradients.plain(indices, gradients)
             if not _torch.backward_accumulates_everywhere() or bucket.has_gradient_hooks():
                 # `autograd.grad`, `backward(inputs=)` and `register_hook` need the result to pass through autograd.
                 return self._through_autograd(bucket, indices, found, gradients)
@@ -107,15 +111,26 @@ class Backward:
     def _close_uses_after(self, call: RootCall, node_number: int) -> None:
         open_uses = call.runs[-1].open_uses
         for use in [use for use in open_uses if use.first_node > node_number]:
-            open_uses.remove(use)
+            is_foreseen = _follow_orders(use, *open_uses.pop(use), call)
             use.unit.recomputes_due -= len(call.runs) > 1
             for unit in use.unit.needs:
-                if torch.is_grad_enabled():  # with create_graph, this backward has saved the weights for another
+                if not is_foreseen:
                     unit.held_from = -1
                 elif unit.held_from is not None and use.first_node <= unit.held_from and not call.leaves_graph:
                     unit.held_from = None
                 self._traffic.release(unit, keep=not unit.options.reshard_after_backward)
                 call.maybe_finished.update(dict.fromkeys(unit.buckets))
+
+
+def _follow_orders(use: Use, thread: int, first_node: int, call: RootCall) -> bool:
+    """With create_graph, the use's backward has saved its weights for another. False if no hook will warn of that."""
+    history = use.unit.tree and use.unit.tree.history
+    if history and not call.leaves_graph:
+        history.forget_second_order(use)
+    if not torch.is_grad_enabled():
+        return True
+    recorded = Use(use.unit, first_node, use.buckets, _torch.next_node_number())
+    return bool(history and thread == threading.get_ident() and history.add_second_order(recorded, use))
 
 
 def _take_finished(call: RootCall) -> list[Bucket]:
@@ -129,7 +144,7 @@ def _take_finished(call: RootCall) -> list[Bucket]:
 
 def _is_finished(bucket: Bucket, call: RootCall) -> bool:
     unit, ran = bucket.unit, bucket.ran_in_backward == call.runs[0].id
-    if bucket in call.offered or not bucket.gradients.unreduced or unit.recomputes_due > 0:
+    if bucket in call.offered or not (ran or bucket.gradients.unreduced) or unit.recomputes_due > 0:
         return False
     if unit.users:  # a reentrant checkpoint inside the unit may add more
         return ran and unit.options.bucket_bytes is not None

@@ -1,16 +1,24 @@
 """Making replicas equal to the first one."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from shardwise import _torch
+from shardwise.channel.likeness import check_tensors_alike
 from shardwise.mesh import DataMesh, device_of
 
 PACK_BELOW_NUMEL = 1 << 16
+
+
+def broadcast_if_alike(named: Iterable[tuple[str, Tensor]], mesh: DataMesh) -> None:
+    """As `broadcast`, but raises on all ranks if they have built different tensors."""
+    names = {tensor: name for name, tensor in named}
+    check_tensors_alike(zip(names.values(), names, strict=True), mesh.replica_groups, device_of(mesh.mesh))
+    broadcast(list(names), mesh)
 
 
 def broadcast(tensors: Sequence[Tensor], mesh: DataMesh) -> None:

@@ -120,6 +120,9 @@ class Bucket:
         self._in_use = self._entries(self._gathered)
         self._linked_for = self._link_key(stream)
 
+    def gathered(self, parameter: ManagedParameter) -> Tensor:
+        return self._gathered[self.parameters.index(parameter)]
+
     def has_gradient_hooks(self) -> bool:
         return any(map(_torch.gradient_hooks, self._shards))
 

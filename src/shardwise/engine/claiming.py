@@ -8,7 +8,10 @@ from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise import _torch
+from shardwise.channel.watch import job_watch
 from shardwise.engine.parameter import ManagedParameter, Site
+from shardwise.engine.promotion import narrow_promoted_inputs
+from shardwise.engine.replaced import note_replaced
 from shardwise.engine.unit import Unit, unit_of
 from shardwise.mesh import DataMesh, job_table
 
@@ -43,10 +46,11 @@ def claim(unit: Unit, cut: Cut, ignored: Collection[nn.Parameter], ignored_modul
             _check_sharing(unit, parameter.unit, name)
         managed.append(parameter)
 
-    for (_, original, sites), parameter in zip(found, managed, strict=True):
+    for (name, original, sites), parameter in zip(found, managed, strict=True):
         if parameter.unit is unit:
             unit.parameters.append(parameter)
             successors[original] = weakref.ref(parameter)
+            note_replaced(original, f"'{name}' of {unit.name}")
         else:
             parameter.unit.unbind()  # it gains a site
             if parameter.unit not in unit.needs:
@@ -56,6 +60,8 @@ def claim(unit: Unit, cut: Cut, ignored: Collection[nn.Parameter], ignored_modul
     for buffer in buffers_of(unit):
         if buffer.device != unit.device and not buffer.is_meta:
             buffer.data = buffer.to(unit.device)  # in place, so that tied buffers stay tied
+    narrow_promoted_inputs(unit)
+    job_watch()  # from here on, a rank that stays away can say where it is
 
 
 def buffers_of(unit: Unit) -> list[Tensor]:

@@ -6,6 +6,7 @@ only for tensors laid out like one of our live parameters, which takes in the sc
 """
 
 import sys
+from collections.abc import Iterable
 from typing import Any
 from weakref import WeakSet
 
@@ -15,6 +16,7 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from shardwise import _torch
+from shardwise.channel import job_channel
 from shardwise.layout import chunk_ranges
 from shardwise.mesh import device_of, job_table
 from shardwise.parts import cuts_of, is_partial, own_part, spec_like
@@ -41,7 +43,28 @@ def apply_rules_to(parameter: Any) -> None:
     if handlers.get(aten.select.int) is not _select:
         ours = {**dict.fromkeys(RANDOM_FILLS, _fill), **dict.fromkeys(LISTWISE, _on_lists_of_parts)}
         ours.update({aten.fill_.Tensor: _fill_with, aten.any.default: _any, aten.select.int: _select})
+        handlers[aten._amp_foreach_non_finite_check_and_unscale_.default] = _unscale  # PyTorch's knows of one mesh
         handlers.update({operator: handler for operator, handler in ours.items() if operator not in handlers})
+
+
+def raise_flag_on_all_ranks(flag: Tensor, tensors: Iterable[Tensor]) -> None:
+    """Make a flag of 0.0 or 1.0 the largest that any rank has, over all the meshes of `tensors`."""
+    specs = (_torch.spec_of(tensor) for tensor in tensors if isinstance(tensor, DTensor))
+    meshes = {id(spec.mesh): spec.mesh for spec in specs}.values()  # hashing a mesh is slow
+    if flag.is_cpu:
+        for mesh in dict.fromkeys(meshes):
+            flag.fill_(max(job_channel("flags", mesh).share_byte(int(flag), "checking the gradients")))
+        return
+    for group in dict.fromkeys(group for mesh in dict.fromkeys(meshes) for group in mesh.get_all_groups()):
+        if group.size() > 1:
+            dist.all_reduce(flag, dist.ReduceOp.MAX, group)
+
+
+def _unscale(operator: Any, args: tuple, kwargs: dict) -> None:
+    """`GradScaler`'s look for gradients that have overflowed."""
+    gradients, flag, inverse_scale = args
+    operator(list(map(_torch.local_of, gradients)), _torch.local_of(flag), _torch.local_of(inverse_scale))
+    raise_flag_on_all_ranks(_torch.local_of(flag), gradients)
 
 
 def _layout_key(spec: _torch.Spec) -> tuple:

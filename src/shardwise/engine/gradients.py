@@ -72,12 +72,14 @@ class GradientStore:
         self.unreduced.clear()
         self._partly_reduced.clear()
 
-    def reduce(self, used: int, sync: Sync, route: Route, only: dict[int, Tensor] | None = None) -> Reduction:
+    def reduce(
+        self, used: int, sync: Sync, route: Route, weight: float, only: dict[int, Tensor] | None = None
+    ) -> Reduction:
         """Average the stored gradients, or `only` these, over ranks. Gives the shards that are complete."""
         plan = self._plan(used)
         source, earlier = (self.unreduced, self._partly_reduced) if only is None else (only, {})
         gradients = [source.pop(index) if index in source else self._zeros(index) for index in plan.indices]
-        scale = 1 / (self._unit.options.divide_factor or self._rank_count)
+        scale = weight / (self._unit.options.divide_factor or self._rank_count)
         # Scaling is free in a stage that writes a new buffer anyway.
         scales_first = self._transport.size > 1 or not self._replicas
         pending = self._transport.reduce(gradients, plan.across_shards, scale if scales_first else 1, route)

@@ -1,17 +1,26 @@
 """What happens around each call of a sharded module."""
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardwise import _torch
-from shardwise.containers import find_tensors, map_tensors
-from shardwise.engine.root_calls import Use
+from shardwise.containers import Edit, find_tensors, map_tensors, undo
 from shardwise.engine.schedule import Schedule, schedule_for
 from shardwise.engine.tree import tree_for_forward
-from shardwise.engine.unit import Unit
+from shardwise.engine.unit import Unit, Use
+
+
+@dataclass(slots=True)
+class _Entry:
+    schedule: Schedule
+    use: Use
+    is_root_call: bool
+    input_nodes: list[Any]
+    edits: list[Edit]  # to the caller's containers, which the module must get themselves, as it may change them
 
 
 def call_gathered(unit: Unit, function: Callable[..., Any], args: tuple, kwargs: dict[str, Any]) -> Any:
@@ -19,55 +28,59 @@ def call_gathered(unit: Unit, function: Callable[..., Any], args: tuple, kwargs:
     if unit.set_aside is not None:
         with unit.set_aside():
             return call_gathered(unit, function, args, kwargs)
-    schedule, use, is_root_call, args, kwargs = _enter(unit, args, kwargs)
+    entry, args, kwargs = _enter(unit, args, kwargs)
     try:
         output = function(*args, **kwargs)
     except BaseException:
-        _abandon(schedule, use, is_root_call)
+        _abandon(entry)
         raise
-    return _leave(schedule, use, is_root_call, output)
+    return _leave(entry, output)
 
 
 @_torch.never_compile
-def _enter(unit: Unit, args: tuple, kwargs: dict[str, Any]) -> tuple[Schedule, Use, bool, tuple, dict[str, Any]]:
+def _enter(unit: Unit, args: tuple, kwargs: dict[str, Any]) -> tuple[_Entry, tuple, dict[str, Any]]:
     schedule = schedule_for(tree_for_forward(unit))
-    use, is_root_call = schedule.enter_forward(unit)
+    entry = _Entry(schedule, *schedule.enter_forward(unit), [], [])
     dtype = unit.precision.param_dtype if unit.precision.cast_forward_inputs else None
-    moves = is_root_call and unit.device.type != "cpu"
+    moves = entry.is_root_call and unit.device.type != "cpu"
 
     def prepare(tensor: Tensor) -> Tensor:
         return _cast(tensor.to(unit.device) if moves else tensor, dtype)
 
     try:
         if dtype or moves:
-            args, kwargs = map_tensors(prepare, args), kwargs and map_tensors(prepare, kwargs)
+            args, kwargs = map_tensors(prepare, args, entry.edits), kwargs and map_tensors(prepare, kwargs, entry.edits)
     except BaseException:
-        schedule.abandon_forward(use, is_root_call)
+        _abandon(entry)
         raise
-    return schedule, use, is_root_call, args, kwargs
+    entry.input_nodes = [value.grad_fn for value in (*args, *kwargs.values()) if isinstance(value, Tensor)]
+    return entry, args, kwargs
 
 
 @_torch.never_compile
-def _abandon(schedule: Schedule, use: Use, is_root_call: bool) -> None:
-    schedule.abandon_forward(use, is_root_call)
+def _abandon(entry: _Entry) -> None:
+    undo(entry.edits)
+    entry.schedule.abandon_forward(entry.use, entry.is_root_call)
 
 
 @_torch.never_compile
-def _leave(schedule: Schedule, use: Use, is_root_call: bool, output: Any) -> Any:
+def _leave(entry: _Entry, output: Any) -> Any:
+    use = entry.use
     try:
+        undo(entry.edits)
         unit, tensors = use.unit, find_tensors(output)
         if (dtype := unit.precision.output_dtype) or any(_is_part_of_weights(tensor, unit) for tensor in tensors):
-            output = map_tensors(lambda t: _cast(t.clone() if _is_part_of_weights(t, unit) else t, dtype), output)
+            output = map_tensors(lambda t: _cast(t.clone() if _is_part_of_weights(t, unit) else t, dtype), output, [])
             tensors = find_tensors(output)
         nodes = _entry_nodes(tensors, use.first_node) if torch.is_grad_enabled() else []
         if nodes and max(map(_torch.node_number, nodes)) + 1 < _torch.next_node_number():
             # Something computed after the outputs, such as an auxiliary loss, would run its backward before theirs.
-            output = map_tensors(lambda tensor: tensor.clone() if tensor.requires_grad else tensor, output)
+            output = map_tensors(lambda tensor: tensor.clone() if tensor.grad_fn else tensor, output, [])
             nodes = _entry_nodes(find_tensors(output), use.first_node)
     except BaseException:
-        schedule.abandon_forward(use, is_root_call)
+        _abandon(entry)
         raise
-    schedule.leave_forward(use, nodes, is_root_call)
+    entry.schedule.leave_forward(use, nodes, entry.input_nodes, entry.is_root_call)
     return output
 
 

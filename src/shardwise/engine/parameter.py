@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from shardwise import _torch
 from shardwise.engine.dtensor_rules import apply_rules_to
+from shardwise.engine.replaced import note_replaced
 from shardwise.errors import ShardwiseError
 from shardwise.layout import Layout
 from shardwise.mesh import DataMesh
@@ -49,6 +50,11 @@ class ManagedParameter:
         self.sharded.__dict__.update(original.__dict__)
         apply_rules_to(self)
 
+    @property
+    def is_split(self) -> bool:
+        """Whether its module computes with a DTensor."""
+        return self._outer is not None
+
     def add_site(self, module: nn.Module, attribute: str) -> None:
         self.sites.append((module, attribute))
         self.tables.append((_torch.parameter_table(module), attribute))
@@ -68,6 +74,8 @@ class ManagedParameter:
         local = _torch.local_of(current).requires_grad_(False)
         if (placed := self._at_rest(local)) is not local:
             torch.utils.swap_tensors(current, _torch.wrap_as_parameter(placed, self.spec, current.requires_grad))
+        if current is not self.sharded:
+            note_replaced(self.sharded, f"'{self.name}' of {self.unit.name}")
         self.sharded = current
         apply_rules_to(self)  # it may be a deep copy
         for table, attribute in self.tables:

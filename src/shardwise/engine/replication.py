@@ -9,7 +9,7 @@ from torch import nn
 from torch.distributed import ProcessGroup
 from torch.distributed.device_mesh import DeviceMesh
 
-from shardwise.engine.broadcast import broadcast
+from shardwise.engine.broadcast import broadcast_if_alike
 from shardwise.engine.claiming import buffers_of, claim
 from shardwise.engine.module import become_unit, check_can_become_unit
 from shardwise.engine.unit import Options, Unit
@@ -77,8 +77,9 @@ def replicate(
     claim(unit, lambda _: (mesh, 0), [parameter for other in ignored for parameter in other.parameters()], ignored)
     become_unit(unit)
     if init_sync:
-        broadcast([parameter.sharded for parameter in unit.parameters], mesh)
-        broadcast(buffers_of(unit) if syncs_buffers else [], mesh)
+        own = set(buffers_of(unit) if syncs_buffers else ())
+        buffers = [(name, buffer) for name, buffer in module.named_buffers() if buffer in own]
+        broadcast_if_alike([*((parameter.name, parameter.sharded) for parameter in unit.parameters), *buffers], mesh)
     return module
 
 

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import torch
 
 from shardwise import _torch
+from shardwise.engine import borrowing
 from shardwise.engine.agreement import Op
 from shardwise.engine.broadcast import broadcast
 from shardwise.engine.bucket import Bucket, OnGradients, group_parameters
@@ -18,22 +19,13 @@ from shardwise.engine.heap import keep_freed_memory
 from shardwise.engine.parameter import Exposure
 from shardwise.engine.traffic import Traffic
 from shardwise.engine.tree import Tree, tree_of
-from shardwise.engine.unit import Unit
+from shardwise.engine.unit import Unit, Use
 from shardwise.errors import ShardwiseError
 from shardwise.mesh import is_capturing
 from shardwise.settings import Settings
 from shardwise.transport import Route
 
-_NEEDS_BINDING, _MAY_DIVERGE, _HOST_IS_SLOWER, _CAPTURES = 1, 2, 4, 8  # flags in the vote that opens a call
-
-
-@dataclass(eq=False, slots=True)
-class Use:
-    """One forward of a unit."""
-
-    unit: Unit
-    first_node: int  # the number that autograd gave to its first node
-    buckets: list[Bucket]
+_NEEDS_BINDING, _MAY_DIVERGE, _HOST_IS_SLOWER, _CAPTURES, _FROZE = 1, 2, 4, 8, 16  # in the vote that opens a call
 
 
 @dataclass(eq=False)
@@ -42,7 +34,7 @@ class AutogradRun:
 
     id: int
     callback: weakref.ref
-    open_uses: list[Use] = field(default_factory=list)
+    open_uses: dict[Use, tuple[int, int]] = field(default_factory=dict)  # with the thread and its next node number
 
 
 @dataclass(eq=False)
@@ -70,7 +62,10 @@ class RootCalls:
         tree = tree_of(unit)
         self._agreement.doing = f"starting the forward of {unit.name}"
         self._agreement.prepare()
-        flags = self._vote(Op.FORWARD, tree.number, tree.needs_binding() * _NEEDS_BINDING, tree)
+        flags = tree.needs_binding() * _NEEDS_BINDING | tree.has_frozen_or_thawed() * _FROZE
+        flags = self._vote(Op.FORWARD, tree.number, flags, tree)
+        if flags & (_FROZE | _NEEDS_BINDING) == _FROZE:
+            tree.check_alike(self._agreement.channel)
         self._get_ready(call, tree, bool(flags & _NEEDS_BINDING))
         for member in tree.units:
             if member.options.broadcasts_buffers:
@@ -104,6 +99,8 @@ class RootCalls:
         self._traffic.end()
         self.current = None
         for tree in call.trees:
+            if call.is_backward:
+                borrowing.stop_watching(tree.shards)
             for unit in tree.units:
                 if not unit.pinned:
                     _come_to_rest(unit, call)
@@ -115,6 +112,8 @@ class RootCalls:
             return
         with contextlib.suppress(RuntimeError):  # the first error is the one to report
             self._traffic.fail()
+        for tree in call.trees:
+            borrowing.stop_watching(tree.shards)
         for unit in (unit for tree in call.trees for unit in tree.units):
             unit.users = unit.recomputes_due = 0
             unit.expose(Exposure.SHARDS)
@@ -139,7 +138,8 @@ class RootCalls:
 
     def _vote(self, op: Op, subject: int, flags: int, tree: Tree) -> int:
         """This is also the fence after which no rank writes to its shards."""
-        flags |= _MAY_DIVERGE * (not tree.root.options.static_graph) | _HOST_IS_SLOWER * self._traffic.host_is_slower
+        may_diverge = not tree.root.options.static_graph or self._traffic.turn.is_uneven
+        flags |= _MAY_DIVERGE * may_diverge | _HOST_IS_SLOWER * self._traffic.host_is_slower
         flags = self._agreement.vote(op, subject, flags | _CAPTURES * is_capturing(tree.root.device))
         eager_route = Route.FEW_CALLS if flags & _HOST_IS_SLOWER else Route.FEW_COPIES
         self._traffic.route = Route.FEW_NODES if flags & _CAPTURES else eager_route
@@ -163,6 +163,7 @@ class RootCalls:
             unit.pinned = True  # binding frees
         if pinned:
             self.fetch(call, pinned)
+        borrowing.watch(tree.shards)
 
     def _bind(self, tree: Tree) -> None:
         tree.check_alike(self._agreement.channel)
@@ -180,6 +181,8 @@ class RootCalls:
                 groups = group_parameters(unit)
                 unit.buckets = [Bucket(next(self._bucket_numbers), g, settings, self._on_gradients) for g in groups]
                 self._traffic.buckets.update({bucket.number: bucket for bucket in unit.buckets})
+        tree.shards, tree.history = [p.sharded for unit in tree.units for p in unit.parameters], None
+        borrowing.register(parameter for unit in tree.units for parameter in unit.parameters)
         tree.number, tree.is_bound = tree.number or next(self._tree_numbers), True
 
 

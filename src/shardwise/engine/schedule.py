@@ -4,14 +4,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from shardwise import _torch
 from shardwise.channel import open_channel
 from shardwise.engine.backward import Backward
-from shardwise.engine.root_calls import RootCall, Use
+from shardwise.engine.entries import History
+from shardwise.engine.parameter import Exposure, ManagedParameter
+from shardwise.engine.root_calls import RootCall
 from shardwise.engine.traffic import Traffic
 from shardwise.engine.tree import Tree, tree_of
-from shardwise.engine.unit import Unit
+from shardwise.engine.unit import Unit, Use
 from shardwise.errors import ShardwiseError
 from shardwise.mesh import job_table
 from shardwise.settings import Settings
@@ -33,6 +36,12 @@ class Schedule:
         self._traffic, self._backward = traffic, Backward(traffic)
         self.calls, self.agreement = self._backward.calls, traffic.agreement
 
+    @property
+    def is_in_forward(self) -> bool:
+        """Or in one that backward is recomputing."""
+        call = self.calls.current
+        return call is not None and (torch.is_grad_enabled() or not call.runs)
+
     def enter_forward(self, unit: Unit) -> tuple[Use, bool]:
         """Gather the unit. Also says whether this opened a root call, which `leave_forward` must then end."""
         with self.calls.abort_on_error:
@@ -48,7 +57,9 @@ class Schedule:
                 self.calls.fetch(call, unit.needs, upcoming)
         return Use(unit, _torch.next_node_number(), unit.buckets), is_root_call
 
-    def leave_forward(self, use: Use, output_nodes: Sequence[Any], is_root_call: bool) -> None:
+    def leave_forward(
+        self, use: Use, output_nodes: Sequence[Any], input_nodes: Sequence[Any], is_root_call: bool
+    ) -> None:
         unit, call = use.unit, self.calls.current
         if call is None:  # given up on by an error that the model caught
             return
@@ -56,6 +67,10 @@ class Schedule:
         recomputes, records = bool(call.runs), torch.is_grad_enabled()
         # Without gradients inside a call that has them, this may be a reentrant checkpoint's first pass.
         may_recompute = call.leaves_graph and not records
+        if output_nodes and not recomputes:
+            tree = tree_of(unit)
+            tree.history = tree.history or History(len(tree.units), self._backward.watch)
+            tree.history.add(use, output_nodes, input_nodes if call.last_entered is unit else None)
         if not recomputes and (output_nodes or may_recompute):
             unit.next_in_backward, call.last_left = call.last_left, unit
             unit.recomputes_due += may_recompute
@@ -80,6 +95,22 @@ class Schedule:
         elif self.calls.current is not None:
             for needed in use.unit.needs:
                 self._traffic.release(needed, linger=True)
+
+    def borrow(self, parameter: ManagedParameter) -> Tensor:
+        """A whole copy, since what uses it will outlast the gathered weights."""
+        unit = parameter.unit
+        with self.calls.abort_on_error:
+            before = unit.exposure
+            call, is_root_call = self._hold(unit)
+            self._traffic.agreement.doing, tree_of(unit).lends = f"reading '{parameter.name}'", True
+            self.calls.fetch(call, [unit])
+            copy = next(bucket for bucket in unit.buckets if parameter in bucket.parameters).gathered(parameter).clone()
+            for needed in unit.needs:
+                self._traffic.release(needed, linger=True)
+            unit.expose(before if unit.users or unit.held or unit.pinned else Exposure.SHARDS)
+            if is_root_call:
+                self.calls.end(call)
+        return copy
 
     def unshard(self, unit: Unit) -> None:
         """Start gathering the unit, to stay until its next forward or `reshard`."""

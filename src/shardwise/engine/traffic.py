@@ -13,6 +13,7 @@ from shardwise.channel import Channel
 from shardwise.engine.agreement import Agreement, Gather, Op, Ready, Sync
 from shardwise.engine.bucket import Bucket
 from shardwise.engine.gradients import Reduction, bits
+from shardwise.engine.joining import job_turn
 from shardwise.engine.parameter import Exposure
 from shardwise.engine.unit import Unit
 from shardwise.mesh import is_capturing
@@ -33,7 +34,7 @@ class Traffic:
         self._optimizer_steps: int | None = None
         self.route = Route.FEW_CALLS  # agreed for each root call
         self.host_is_slower = True  # than the GPU, in the last backward
-        self._device = device
+        self._device, self.turn = device, job_turn()
         self._reduces_reached: deque[torch.Event] = deque(maxlen=4)
 
     def hold(self, units: Sequence[Unit]) -> None:
@@ -93,7 +94,7 @@ class Traffic:
         self._drain()
         if not used:
             return {}
-        reduction = bucket.gradients.reduce(used, Sync.EVERYWHERE, self.route, only=gradients)
+        reduction = bucket.gradients.reduce(used, Sync.EVERYWHERE, self.route, self.turn.weight, only=gradients)
         while (shards := _advance(reduction)) is None:
             pass
         return shards
@@ -132,12 +133,14 @@ class Traffic:
         self._start_gather(agreed, from_nearby)
 
     def reduce(self, bucket: int, sync: Sync, used: int) -> None:
+        if not used:
+            return
         agreed = self.buckets[bucket]
         if agreed.weights.needs_peers and self._device.type != "cpu" and not is_capturing(self._device):
             self._reduces_reached.append(torch.accelerator.current_stream(self._device.index).record_event())
         # Earlier reductions move on a stage first, so each overlaps with a unit's backward and then frees its memory.
         self._reductions = [entry for entry in self._reductions if not self._step(*entry)]
-        reduction = agreed.gradients.reduce(used, sync, self.route)
+        reduction = agreed.gradients.reduce(used, sync, self.route, self.turn.weight)
         if not self._step(agreed, reduction):
             self._reductions.append((agreed, reduction))
 

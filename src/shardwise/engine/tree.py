@@ -1,24 +1,25 @@
 """A tree: the units under one outermost module, which are checked and bound together."""
 
-import hashlib
-import json
 from collections.abc import Sequence
-from itertools import chain, zip_longest
+from itertools import chain
 from typing import TYPE_CHECKING
 
 import torch
 import torch.distributed as dist
-from torch import nn
+from torch import Tensor, nn
 
 from shardwise import _torch
 from shardwise.channel import Channel
+from shardwise.channel.likeness import check_alike
+from shardwise.engine.borrowing import stop_watching
 from shardwise.engine.bucket import compute_dtype
 from shardwise.engine.claiming import managed_parameters_of
 from shardwise.engine.parameter import Exposure
 from shardwise.engine.unit import Unit, unit_of
-from shardwise.errors import ShardwiseError, name_ranks
+from shardwise.errors import ShardwiseError
 
 if TYPE_CHECKING:
+    from shardwise.engine.entries import History
     from shardwise.engine.schedule import Schedule
 
 
@@ -28,6 +29,10 @@ class Tree:
         self.number = 0  # the same on all ranks; 0 until bound
         self.is_bound = False
         self.schedule: Schedule | None = None
+        self.history: History | None = None
+        self.shards: list[Tensor] = []  # as bound
+        self.lends = False  # some parameter has been read outside its unit
+        self._trained: list[bool] = []
         meshes = dict.fromkeys([unit.mesh for unit in units] + [p.mesh for unit in units for p in unit.parameters])
         self.mesh = max(meshes, key=lambda mesh: mesh.mesh.size())  # its ranks agree on the schedule
         self.ranks = self.mesh.ranks
@@ -41,6 +46,7 @@ class Tree:
 
     def needs_binding(self) -> bool:
         """Whether any parameter or its memory has been replaced. Raises if the model cannot run."""
+        stop_watching(self.shards)
         if self._structure and self._structure.has_changed():
             self._structure = _Structure(self.root)
         for unit in self.units:
@@ -55,26 +61,21 @@ class Tree:
             _check_devices(unit)
         return True
 
+    def has_frozen_or_thawed(self) -> bool:
+        """Since the ranks last compared their models."""
+        return [shard.requires_grad for shard in self.shards] != self._trained
+
     def check_alike(self, channel: Channel) -> None:
         """Raise on all ranks unless all built the same model."""
         lines = [
-            f"'{p.name}' in {unit.name}, of shape {tuple(p.sharded.shape)}, stored as {p.sharded.dtype}, "
+            f"{'the frozen ' * (not p.sharded.requires_grad)}'{p.name}' in {unit.name}, "
+            f"of shape {tuple(p.sharded.shape)}, stored as {p.sharded.dtype}, "
             f"computed as {compute_dtype(p)} and placed {p.spec.placements}"
             for unit in self.units
             for p in unit.parameters
         ]
-        digests = channel.share(hashlib.sha256(json.dumps(lines).encode()).hexdigest())
-        if len(set(digests)) == 1:
-            return
-        other = next(index for index, digest in enumerate(digests) if digest != digests[0])
-        models = channel.share(lines if channel.index in (0, other) else None)
-        pairs = zip_longest(models[0], models[other], fillvalue="no more parameters")
-        first, second = next(pair for pair in pairs if pair[0] != pair[1])
-        unlike = [rank for rank, digest in zip(channel.ranks, digests, strict=True) if digest == digests[other]]
-        raise ShardwiseError(
-            f"Ranks built different models. Where rank {channel.ranks[0]} has {first}, {name_ranks(unlike)} "
-            f"found {second}. Build and shard the model in the same way on every rank."
-        )
+        check_alike(lines, channel.share)
+        self._trained = [parameter.sharded.requires_grad for unit in self.units for parameter in unit.parameters]
 
 
 def tree_for_forward(unit: Unit) -> Tree:

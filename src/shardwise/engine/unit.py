@@ -136,5 +136,16 @@ class Unit:
         self._start_afresh()
 
 
+@dataclass(eq=False, slots=True)
+class Use:
+    """One forward of a unit, or what one backward of it has recorded for a second."""
+
+    unit: Unit
+    first_node: int  # the number that autograd gave to its first node
+    buckets: list["Bucket"]
+    end_node: int = 0  # and the one after its last
+    ends_in_output: bool = False
+
+
 def unit_of(module: nn.Module) -> Unit | None:
     return module.__dict__.get(UNIT_ATTRIBUTE)

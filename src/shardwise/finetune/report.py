@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -42,7 +43,9 @@ def reporting(job: Job, parameter_count: int, steps_done: int) -> Iterator[Recor
             before, last = last, time.perf_counter()
             speed = round(batches.size * batches.length / (last - before))
             row = {"step": step, "loss": loss, "gradient_norm": gradient_norm, "tokens_per_second": speed}
-            print(json.dumps(row), file=metrics)
+            print(
+                json.dumps({key: value if math.isfinite(value) else None for key, value in row.items()}), file=metrics
+            )
             bar.set_postfix_str(f"loss {loss:.3f}, {speed:,} tokens/s", refresh=False)
             bar.update()
 

@@ -24,6 +24,7 @@ from shardwise.finetune.stopping import StopRequest
 from shardwise.launcher import launch
 from shardwise.mesh import default_mesh, grid_mesh
 from shardwise.optim import AdamW, clip_grad_norm_
+from shardwise.optim.adamw import MAX_SKIPPED_STEPS
 from shardwise.policies import MixedPrecisionPolicy
 
 MAX_GRADIENT_NORM = 1.0
@@ -49,7 +50,7 @@ def _run_rank(job: Job, stop: StopRequest) -> int:
     mesh = grid_mesh(("dp", "tp"), size, job.device) if size > 1 else default_mesh(job.device)
     # No dropout, so that losses do not depend on the number of ranks.
     model = job.source.load(tensor_parallel=size, mesh=mesh, mp_policy=policy).eval()
-    optimizer = AdamW(model.parameters(), lr=job.learning_rate, weight_decay=0.0)
+    optimizer = AdamW(model.parameters(), lr=job.learning_rate, weight_decay=0.0, max_skipped_steps=job.steps)
     with open_run(job, {"model": model, "optim": optimizer}) as saves, stop.heeded():
         done = saves.resume()
         with reporting(job, model.num_parameters(), done) if is_first else nullcontext(lambda *_: None) as record:
@@ -75,7 +76,7 @@ def _update(model: Any, optimizer: AdamW, tokens: Tensor, weight: float) -> tupl
 
 
 def _train(model: Any, optimizer: AdamW, job: Job, record: Record, saves: Saves, stop: StopRequest) -> int:
-    update, done = sped_up(_update, job, model.num_parameters()), saves.last_step
+    update, done, skipped = sped_up(_update, job, model.num_parameters()), saves.last_step, 0
     for step, batch in zip(range(done + 1, job.steps + 1), job.batches.after(done), strict=False):
         tokens = torch.from_numpy(batch).tensor_split(job.replicas)[dist.get_rank() // job.tensor_parallel]
         # Weighted so that the mean over ranks is the batch's mean, even if their shares differ.
@@ -83,14 +84,16 @@ def _train(model: Any, optimizer: AdamW, job: Job, record: Record, saves: Saves,
         sums = torch.cat([loss[None].float() / job.ranks, torch.tensor(stop.votes(), device=job.device)])
         dist.all_reduce(sums)
         mean_loss, *votes = sums.tolist()
-        if not all(map(math.isfinite, figures := (mean_loss, norm.item()))):
+        record(step, mean_loss, gradient_norm := norm.item())
+        skipped = 0 if math.isfinite(gradient_norm) else skipped + 1  # by the optimizer
+        if skipped > MAX_SKIPPED_STEPS or (step == job.steps and skipped >= min(2, step)):
             raise ShardwiseError(
-                f"The loss or its gradient is not finite at step {step}, so no model was saved. "
+                f"The gradient has not been finite since step {step - skipped + 1}, so no model was saved. "
                 "Lower --learning-rate, or use --precision fp32."
             )
-        record(step, *figures)
-        stopped_by = stop.chosen(votes)
-        saves.after_step(step, is_last_chance=bool(stopped_by))
+        # Weights that may have gone bad must not push out a checkpoint of good ones.
+        if (stopped_by := stop.chosen(votes)) or not skipped:
+            saves.after_step(step, is_last_chance=bool(stopped_by))
         if stopped_by:
             return stopped_by
     return 0

@@ -1,7 +1,7 @@
 """AdamW without DTensor's cost per operator."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -9,15 +9,39 @@ from torch.distributed.tensor import DTensor
 from torch.optim.adam import adam
 
 from shardwise import _torch
+from shardwise.optim.skipping import Skipper
 
+MAX_SKIPPED_STEPS = 10
 _FUSED_DEVICES = ("cpu", "cuda")
+
+
+class _Work(NamedTuple):
+    """What one group's update needs."""
+
+    group: dict[str, Any]
+    parameters: list[Tensor]
+    rows: list[tuple]  # a local weight, its gradient, its moments and its step
+    idle_steps: list[Tensor]  # of the parameters of which this rank has no part
+    is_fused: bool | None
 
 
 class AdamW(torch.optim.AdamW):
     """`torch.optim.AdamW`, with its arguments, results and state dict, run fused on local shards.
 
     Sharded and plain parameters may be mixed. Pass `fused=False` or `foreach` to choose another of PyTorch's kernels.
+
+    If any rank's gradient is not finite, all ranks skip the step and log that. More than `max_skipped_steps` of those
+    in a row raise; None turns the check off.
     """
+
+    def __init__(self, *args: Any, max_skipped_steps: int | None = MAX_SKIPPED_STEPS, **kwargs: Any) -> None:
+        if max_skipped_steps is not None and (type(max_skipped_steps) is not int or max_skipped_steps < 0):
+            raise ValueError(f"max_skipped_steps must be a count or None, but is {max_skipped_steps!r}.")
+        super().__init__(*args, **kwargs)
+        self.skipper = None if max_skipped_steps is None else Skipper(max_skipped_steps)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**super().__getstate__(), "skipper": self.skipper and Skipper(self.skipper.most_in_a_row)}
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
@@ -27,18 +51,25 @@ class AdamW(torch.optim.AdamW):
         if self.defaults["differentiable"]:
             raise ValueError("shardwise.optim.AdamW cannot be differentiated through; use torch.optim.AdamW for that.")
         with torch.no_grad():
-            for group in self.param_groups:
-                self._step_group(group)
+            works = [work for group in self.param_groups if (work := self._prepare(group))]
+            found_inf = getattr(self, "found_inf", None)  # this and grad_scale are set by GradScaler
+            if works and found_inf is None and self.skipper is not None:
+                parameters = [parameter for work in works for parameter in work.parameters]
+                gradients = [row[1] for work in works for row in work.rows]
+                found_inf = self.skipper.check(parameters, gradients, all(work.is_fused for work in works))
+                if found_inf.is_cpu:
+                    works, found_inf = [] if found_inf else works, None
+            for work in works:
+                self._update(work, found_inf)
         return loss
 
-    def _step_group(self, group: dict[str, Any]) -> None:
+    def _prepare(self, group: dict[str, Any]) -> _Work | None:
         pairs = [(parameter, gradient) for parameter in group["params"] if (gradient := parameter.grad) is not None]
         if not pairs:
-            return
-        has_complex = any(parameter.is_complex() for parameter, _ in pairs)
+            return None
         fused = group["fused"]
         if fused is None and group["foreach"] is None:
-            fused = not has_complex and pairs[0][0].device.type in _FUSED_DEVICES
+            fused = not any(p.is_complex() for p, _ in pairs) and pairs[0][0].device.type in _FUSED_DEVICES
         steps_on_device = bool(fused or group["capturable"])
 
         local_of, rows, idle_steps = _torch.local_of, [], []
@@ -52,22 +83,26 @@ class AdamW(torch.optim.AdamW):
                 continue
             moments = local_of(state["exp_avg"]), local_of(state["exp_avg_sq"]), state.get("max_exp_avg_sq")
             rows.append((local, _local_gradient(gradient, parameter, local), *moments, step))
+        return _Work(group, [parameter for parameter, _ in pairs], rows, idle_steps, fused)
 
-        found_inf = getattr(self, "found_inf", None)  # this and grad_scale are set by GradScaler
-        for step in idle_steps:
+    def _update(self, work: _Work, found_inf: Tensor | None) -> None:
+        for step in work.idle_steps:
             step += 1 if found_inf is None else 1 - found_inf.to(step.device).view(())
-        if not rows:
+        if not work.rows:
             return
-        weights, gradients, averages, squares, peaks, steps = map(list, zip(*rows, strict=True))
+        group, (weights, gradients, averages, squares, peaks, steps) = (
+            work.group,
+            map(list, zip(*work.rows, strict=True)),
+        )
         adam(
             weights,
             gradients,
             averages,
             squares,
-            [local_of(peak) for peak in peaks] if group["amsgrad"] else [],
+            [_torch.local_of(peak) for peak in peaks] if group["amsgrad"] else [],
             steps,
-            fused=fused,
-            has_complex=has_complex,
+            fused=work.is_fused,
+            has_complex=not work.is_fused and any(map(torch.is_complex, weights)),
             decoupled_weight_decay=True,
             beta1=group["betas"][0],
             beta2=group["betas"][1],

@@ -103,7 +103,7 @@ class _Runner:
         self.kernel_obstacle: str | None = WARMING_UP
 
     def call(self, arguments: Arguments) -> Any:
-        self._optimizers.send_rates()
+        self._optimizers.before_call()
         if not self._has_run:
             return self._first_call(arguments)
         self.tier = 2 if self._kernels else 1

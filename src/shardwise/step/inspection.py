@@ -10,6 +10,7 @@ from torch import Tensor
 
 from shardwise import _compiler, _torch
 from shardwise.containers import find_tensors, map_tensors
+from shardwise.engine.joining import job_turn
 from shardwise.engine.parameter import Exposure
 from shardwise.step.arguments import Arguments
 from shardwise.step.graphs import CapturedStep, told_of_capture
@@ -130,6 +131,8 @@ class Inspector:
 
 
 def obstacle_in_engine(subjects: Subjects) -> str | None:
+    if subjects.units and job_turn().is_uneven:
+        return "a rank has run out of batches"
     for unit in subjects.units:
         if unit.exposure is not Exposure.SHARDS or unit.set_aside or any(bucket.fresh for bucket in unit.buckets):
             return f"{unit.name} stays gathered between calls"

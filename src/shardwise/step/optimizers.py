@@ -36,6 +36,7 @@ class FastOptimizers:
     def __init__(self, optimizers: Sequence[Optimizer], for_graphs: bool) -> None:
         self._for_graphs = for_graphs
         self._optimizers = [optimizer for optimizer in optimizers if type(optimizer) in (*_FUSED, *_FOREACH)]
+        self._skippers = [each.skipper for each in optimizers if isinstance(each, AdamW) and each.skipper]
         self._rates: dict[tuple[Optimizer, int], tuple[Tensor, float]] = {}  # on the device, and what that holds
         self._scheduled: set[tuple[Optimizer, int]] = set()
         self._undo = contextlib.ExitStack()
@@ -45,7 +46,10 @@ class FastOptimizers:
         """Those whose learning rate the last `step()` read from the device."""
         return [optimizer.param_groups[index] for optimizer, index in self._scheduled]
 
-    def send_rates(self) -> None:
+    def before_call(self) -> None:
+        """What `step()` would do on the host, and a replay does not."""
+        for skipper in self._skippers:
+            skipper.poll()
         for (optimizer, index), (tensor, _) in self._rates.items():
             rate = float(optimizer.param_groups[index]["lr"])
             self._rates[optimizer, index] = tensor.fill_(rate), rate
@@ -56,9 +60,13 @@ class FastOptimizers:
         for optimizer in self._optimizers:
             handles.append(optimizer.register_step_post_hook(self._restore))
             _compiler.run_step_hook_first(optimizer, handles[-1])
+        for skipper in self._skippers:
+            skipper.is_polled_outside = True
         try:
             yield
         finally:
+            for skipper in self._skippers:
+                skipper.is_polled_outside = False
             self._restore()
             for handle in handles:
                 handle.remove()

@@ -15,7 +15,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import Replicate, Shard
 
 from shardwise import _torch
+from shardwise.channel.likeness import check_tensors_alike
 from shardwise.engine.claiming import managed_parameters_of
+from shardwise.mesh import device_of
 from shardwise.tensor_parallel import preparing, styles
 from shardwise.tensor_parallel.group import group_for
 from shardwise.tensor_parallel.heads import infer_heads
@@ -63,6 +65,9 @@ def parallelize_module(
     _check(entries)
     _keep_heads_whole(entries)
 
+    if src_data_rank is not None:  # the weights are about to be sent
+        sent = (each for match, _ in entries for each in match.module.named_parameters(match.name))
+        check_tensors_alike(sent, mesh.get_all_groups(), device_of(mesh))
     group = group_for(mesh)
     group.streams.align("parallelize_module")
     for match, style in entries:

@@ -11,6 +11,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise import _torch
 from shardwise.engine.dtensor_rules import apply_rules_to
+from shardwise.engine.replaced import note_replaced
 from shardwise.errors import ShardwiseError
 from shardwise.mesh import job_table
 
@@ -32,6 +33,7 @@ class SplitParameter:
             spec = _torch.make_spec(mesh, [placement], original.shape, original.dtype)
             split = _successors()[original] = _torch.wrap_as_parameter(local, spec, original.requires_grad)
             split.__dict__.update(original.__dict__)
+            note_replaced(original, self._label)
             if original.requires_grad:
                 original.register_hook(partial(_refuse_stray_gradient, self._label))
         elif split.placements != (placement,) or split.device_mesh != mesh:

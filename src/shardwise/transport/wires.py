@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from torch.distributed import ProcessGroup
 
 from shardwise import _torch
+from shardwise.channel.watch import job_watch
 
 Wait = Callable[[], object]
 P2P_TAG = 0x5A7D  # keeps our messages apart from the user's own sends on the same group
@@ -67,6 +69,7 @@ class GlooWire(Wire):
 
     def __init__(self, group: ProcessGroup) -> None:
         super().__init__(group)
+        self._watch = job_watch()
         self._peers = [(group.rank() + step) % group.size() for step in range(1, group.size())]
 
     def all_gather(self, buffers: Sequence[Rows]) -> Wait:
@@ -89,8 +92,11 @@ class GlooWire(Wire):
         return finish
 
     def _swap(self, parcels: list[tuple[int, Tensor, Tensor]]) -> Wait:
-        works = [self.group.recv([inbox], peer, P2P_TAG) for peer, _, inbox in parcels]
-        return wait_all(works + [self.group.send([outbox], peer, P2P_TAG) for peer, outbox, _ in parcels])
+        waiting = partial(self._watch.waiting, "exchanging tensors")
+        with waiting():
+            works = [self.group.recv([inbox], peer, P2P_TAG) for peer, _, inbox in parcels]
+            works += [self.group.send([outbox], peer, P2P_TAG) for peer, outbox, _ in parcels]
+        return waiting()(wait_all(works))
 
 
 class NcclWire(Wire):

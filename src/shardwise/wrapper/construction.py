@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from shardwise import _torch
-from shardwise.engine.broadcast import broadcast
+from shardwise.engine.broadcast import broadcast_if_alike
 from shardwise.engine.claiming import managed_parameters_of
 from shardwise.engine.module import check_can_become_unit, has_forward
 from shardwise.engine.sharding import shard_unit
@@ -92,9 +92,9 @@ def make_unit(module: nn.Module, recipe: Recipe) -> Unit:
     own = list(_own_modules(module, recipe))
     _materialize(own, recipe)
     if recipe.arguments["sync_module_states"]:
-        parameters = [parameter for inner in own for parameter in _unclaimed(inner, recipe).values()]
-        buffers = [buffer for inner in own for buffer in inner.buffers(recurse=False)]
-        broadcast(list(dict.fromkeys([*parameters, *buffers])), recipe.mesh.without_sharding())
+        parameters = [entry for inner in own for entry in _unclaimed(inner, recipe).items()]
+        buffers = [entry for inner in own for entry in inner.named_buffers(recurse=False)]
+        broadcast_if_alike([*parameters, *buffers], recipe.mesh.without_sharding())
     precision, offloads = recipe.precision, recipe.offload.offload_params
     casts = precision.cast_forward_inputs or precision.cast_root_forward_inputs
     policy = MixedPrecisionPolicy(precision.param_dtype, precision.reduce_dtype, recipe.output_dtype, casts)

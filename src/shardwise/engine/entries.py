@@ -1,0 +1,92 @@
+"""Finding where a backward enters units other than through their outputs, as a loss that a block has stored does.
+
+Hooks on every node would slow every step. So each backward first walks its graph, stepping over each unit from its
+output to its inputs, and only if that misses a unit that has run does it look at all nodes.
+"""
+
+import threading
+from bisect import bisect_left
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+from weakref import WeakSet
+
+from shardwise import _torch
+from shardwise.engine.unit import Use
+
+CALLS_REMEMBERED = 64  # of each unit, on average
+INPUTS = "shardwise inputs"
+
+
+class _Here(threading.local):
+    """Autograd numbers each thread's nodes apart."""
+
+    def __init__(self) -> None:
+        self.histories: WeakSet[History] = WeakSet()
+
+
+_here = _Here()
+
+
+class History:
+    """A model's recent uses. `watch` puts a use's hooks on nodes."""
+
+    def __init__(self, unit_count: int, watch: Callable[[Use, Sequence[Any]], None]) -> None:
+        self._uses: deque[Use] = deque(maxlen=CALLS_REMEMBERED * unit_count)
+        self._second_order: dict[Use, Use] = {}  # the nodes that a backward made, and the forward that they lead into
+        self._most, self.watch = CALLS_REMEMBERED * unit_count, watch
+        _torch.before_each_backward(_watch_side_entries)
+
+    def add(self, use: Use, output_nodes: Sequence[Any], input_nodes: Sequence[Any] | None) -> None:
+        """`input_nodes` is None if other units ran inside this one."""
+        use.end_node, last = _torch.next_node_number(), max(output_nodes, key=_torch.node_number)
+        use.ends_in_output = _torch.node_number(last) + 1 == use.end_node
+        if use.ends_in_output and input_nodes is not None:
+            last.metadata[INPUTS] = input_nodes
+        self._uses.append(use)
+        _here.histories.add(self)
+
+    def add_second_order(self, use: Use, forward: Use) -> bool:
+        """These are never forgotten before their backward, so there may be no room."""
+        if has_room := len(self._second_order) < self._most:
+            self._second_order[use] = forward
+        return has_room
+
+    def forget_second_order(self, use: Use) -> None:
+        self._second_order.pop(use, None)
+
+    def missed(self, reached: set[int]) -> list[Use]:
+        """The uses that a backward which reaches these nodes may enter without a hook."""
+        found, lowest = [use for pair in self._second_order.items() for use in pair], min(reached)
+        for use in reversed(self._uses):
+            if use.end_node <= lowest:
+                break
+            if not (use.ends_in_output and use.end_node - 1 in reached):
+                found.append(use)
+        return found
+
+
+@_torch.never_compile
+def _watch_side_entries(roots: Sequence[Any]) -> None:
+    histories = list(_here.histories)
+    if not histories or _torch.current_backward_id() != -1:
+        return
+    if not (reached := set(map(_torch.node_number, _walk(roots, steps_over_units=True)))):
+        return
+    if missed := [(history, use) for history in histories for use in history.missed(reached)]:
+        nodes = sorted(_walk(roots, steps_over_units=False), key=_torch.node_number)
+        numbers = list(map(_torch.node_number, nodes))
+        for history, use in missed:
+            history.watch(use, nodes[bisect_left(numbers, use.first_node) : bisect_left(numbers, use.end_node)])
+
+
+def _walk(roots: Iterable[Any], steps_over_units: bool) -> set[Any]:
+    seen, waiting = set(), list(roots)
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            if steps_over_units and (inputs := node.metadata.get(INPUTS)) is not None:
+                waiting += inputs
+            elif not _torch.runs_as_soon_as_ready(node):
+                waiting += [earlier for earlier, _ in node.next_functions]
+    return seen
