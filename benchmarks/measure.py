@@ -76,7 +76,7 @@ def prepare_step(row, engine):
         shape = (row.tokens // length, length + 1)
         return wrapped(model, optimizer, torch.randint(row.vocabulary, shape, generator=generator, device=row.device))
 
-    step.explain = getattr(wrapped, "explain", str)
+    step.model, step.optimizer, step.explain = model, optimizer, getattr(wrapped, "explain", str)
     return step
 
 

@@ -6,7 +6,7 @@ from functools import partial
 import pytest
 import torch
 import torch.distributed as dist
-from hypothesis import given, seed, settings
+from hypothesis import Phase, given, seed, settings
 from hypothesis import strategies as st
 from models import pair, random
 from parity import assert_same_gradients, assert_same_weights, backward_both
@@ -112,7 +112,9 @@ def loss_of(kind, net, step, rank):
         case "penalty" if torch.is_grad_enabled():
             return loss + torch.autograd.grad(output.sum(), x, create_graph=True)[0].square().mean()
         case "reads a weight":
-            return loss + (output @ run.node(-1).linear.weight).sin().mean()
+            # Reading one that only some ranks have kept gathered is refused.
+            is_kept = any(node.spec["unit"] in ("keep", "replicate") for node in nodes_of(net)[1:])
+            return loss + (output @ run.node(0 if is_kept else -1).linear.weight).sin().mean()
     return loss
 
 
@@ -147,7 +149,8 @@ def run_program(tree, ties, steps):
 @pytest.mark.parametrize("mode", USUAL_MODES)
 def test_any_program_matches_the_plain_model(mode):
     @seed(USUAL_MODES.index(mode))
-    @settings(max_examples=int(os.environ.get("SHARDWISE_TEST_PROGRAMS", 50)))
+    # No shrinking, since each failure restarts the ranks.
+    @settings(max_examples=int(os.environ.get("SHARDWISE_TEST_PROGRAMS", 50)), phases=[Phase.generate])
     @given(programs)
     def check(program):
         run_on_ranks(RANKS, mode, partial(run_program, **program))

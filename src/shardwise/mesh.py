@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import Placement, Replicate
 
 from shardwise import _torch
+from shardwise.restarts import fresh_rendezvous
 
 _job_tables: WeakKeyDictionary[ProcessGroup, dict[Any, Any]] = WeakKeyDictionary()
 
@@ -35,6 +36,8 @@ def start_process_group(device_type: str, **rendezvous: Any) -> None:
     """Join the job that the environment describes, or else make a job of this process alone."""
     if not rendezvous and not started_by_torchrun():
         rendezvous = {"store": dist.HashStore(), "rank": 0, "world_size": 1}
+    elif not rendezvous and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        rendezvous = fresh_rendezvous()
     if device_type == "cuda" and "LOCAL_RANK" in os.environ:
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
     dist.init_process_group("cpu:gloo,cuda:nccl" if device_type == "cuda" else "gloo", **rendezvous)

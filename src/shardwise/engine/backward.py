@@ -19,6 +19,7 @@ from shardwise.engine.bucket import Bucket
 from shardwise.engine.link import Gradients
 from shardwise.engine.root_calls import AutogradRun, RootCall, RootCalls
 from shardwise.engine.traffic import Traffic
+from shardwise.engine.tree import Tree
 from shardwise.engine.unit import Unit, Use
 from shardwise.errors import ShardwiseError
 
@@ -39,8 +40,7 @@ class Backward:
         for needed in unit.needs:
             if needed.tree is not None and needed.tree.is_bound and needed.tree not in call.trees:
                 call.trees[needed.tree] = None
-                if not needed.tree.lends:  # if it does, a recomputed forward may borrow too
-                    borrowing.stop_watching(needed.tree.shards)
+                _watch_if_needed(needed.tree)
         if not call.runs or call.runs[-1].id != run_id:
             callback = partial(self._leave_run, call)  # only autograd keeps it alive
             call.runs.append(AutogradRun(run_id, weakref.ref(callback, self.calls.on_run_dropped)))
@@ -114,12 +114,18 @@ class Backward:
             is_foreseen = _follow_orders(use, *open_uses.pop(use), call)
             use.unit.recomputes_due -= len(call.runs) > 1
             for unit in use.unit.needs:
-                if not is_foreseen:
+                if not is_foreseen or (unit.keeps_after_forward and torch.is_grad_enabled()):
                     unit.held_from = -1
                 elif unit.held_from is not None and use.first_node <= unit.held_from and not call.leaves_graph:
                     unit.held_from = None
                 self._traffic.release(unit, keep=not unit.options.reshard_after_backward)
                 call.maybe_finished.update(dict.fromkeys(unit.buckets))
+
+
+def _watch_if_needed(tree: Tree) -> None:
+    """A recomputed forward may borrow what the first one did, or what an earlier backward has put back to rest."""
+    follows_forward = borrowing.is_watching(tree.shards)
+    (borrowing.stop_watching if follows_forward and not tree.lends else borrowing.watch)(tree.shards)
 
 
 def _follow_orders(use: Use, thread: int, first_node: int, call: RootCall) -> bool:

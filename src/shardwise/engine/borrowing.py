@@ -4,7 +4,7 @@ From a forward until its backward the shards have a subclass that sees each use 
 compute with gets a gathered copy, whose gradient joins the unit's.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -59,6 +59,10 @@ def watch(shards: Iterable[Tensor]) -> None:
 
 def stop_watching(shards: Iterable[Tensor]) -> None:
     _set_class(shards, DTensor)
+
+
+def is_watching(shards: Sequence[Tensor]) -> bool:
+    return not shards or type(shards[0]) is WatchedShard
 
 
 def _set_class(shards: Iterable[Tensor], kind: type) -> None:
