@@ -134,7 +134,7 @@ def test_a_rank_that_stays_away_is_named_with_its_place_and_not_killed(rank, whe
         model = shardwise.FullyShardedDataParallel(nn.Identity(), process_group=dist.new_group())
     dist.barrier()
     with mock.patch("shardwise.channel.watch.STALL_REPORT_SECONDS", 0.5), warnings_logged() as said:
-        dawdle(4.5 * (rank == 1 or 0))
+        dawdle(4.5 * (rank == 1))
         model(random(1, 8))
     assert rank == 1 or ("Rank 1 is at" in said[0] and " in dawdle." in said[0] and "waits too" in said[0])
 
@@ -170,8 +170,8 @@ for step in range(10**6):
 @pytest.mark.parametrize(
     ("moment", "channel"), [("backward", "shared_memory"), ("backward", "gloo"), ("own collective", "gloo")]
 )
-def test_when_a_rank_dies_all_end_soon_and_name_it(moment, channel, tmp_path):
-    """With no launcher to stop them."""
+def test_when_a_rank_dies_all_end_soon_and_name_it(moment, channel, tmp_path, record_property):
+    """With no launcher to stop them. The time goes into the JUnit report."""
     settings = {"SHARDWISE_CHANNEL": channel, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
     settings |= {"SHARDWISE_TRANSPORT": channel} if DEVICE == "cpu" else {}
     environment = {**os.environ, **settings, "PYTHONPATH": os.pathsep.join(sys.path)}
@@ -193,4 +193,4 @@ def test_when_a_rank_dies_all_end_soon_and_name_it(moment, channel, tmp_path):
     assert time.time() - float(outputs[1][0]) < 15  # loose, since the machine may be busy
     for rank in (0, 2):
         assert ranks[rank].returncode != 0 and "Rank 1 ended" in outputs[rank][1], outputs[rank][1]
-    print(f"All ended {time.time() - float(outputs[1][0]):.1f} s after the death.")
+    record_property("seconds after the death", time.time() - float(outputs[1][0]))

@@ -48,9 +48,12 @@ def view_base(tensor: Tensor) -> Tensor | None:
     return tensor._base
 
 
+dense_storage_id: Callable[[Tensor], int] = torch._C._storage_id  # type: ignore[attr-defined]
+
+
 def storage_id(tensor: Tensor) -> int:
     """Equal for tensors that share a storage; 0 for a tensor with none, such as a sparse one."""
-    return torch._C._storage_id(tensor) if torch._C._has_storage(tensor) else 0  # type: ignore[attr-defined]
+    return dense_storage_id(tensor) if torch._C._has_storage(tensor) else 0
 
 
 def version_of(tensor: Tensor) -> int:
@@ -207,6 +210,7 @@ def local_of(tensor: Tensor) -> Tensor:
 
 
 local_of_dtensor: Callable[[Tensor], Tensor] = attrgetter("_local_tensor")  # for `map`, with no Python frame
+mesh_of_dtensor: Callable[[Tensor], DeviceMesh] = attrgetter("_spec.mesh")
 
 
 def dtensor_handlers() -> dict[Any, Any]:

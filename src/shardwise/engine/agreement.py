@@ -216,6 +216,8 @@ class Agreement:
 
     def _act(self, messages: list[Message]) -> None:
         size, alike = len(self.channel.ranks), len(messages) == 1
+        if alike and messages[0].op == Op.WORK and not self._ready:  # the usual round
+            return self._act_as_one(messages[0])
         wanted = [message for message in messages if message.op == Op.WORK and message.gather]
         buckets = dict.fromkeys(message.gather for message in wanted)
         from_nearby = len(buckets) == 1 and sum(message.from_nearby for message in wanted) == len(messages)
@@ -231,6 +233,12 @@ class Agreement:
             if len(ranks | self._ended) == size:
                 del self._ready[bucket]
                 self._server.reduce(bucket, Sync(self._syncs[bucket][0]), used)
+
+    def _act_as_one(self, message: Message) -> None:
+        if message.gather:
+            self._server.gather(message.gather, bool(message.from_nearby))
+        if message.ready and message.sync != Sync.NOWHERE:
+            self._server.reduce(message.ready, Sync(message.sync), message.used)
 
     def _note_ready(self, message: Message, senders: Sequence[int]) -> None:
         sync, first = self._syncs.setdefault(message.ready, (message.sync, senders[0]))

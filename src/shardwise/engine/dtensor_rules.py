@@ -49,8 +49,8 @@ def apply_rules_to(parameter: Any) -> None:
 
 def raise_flag_on_all_ranks(flag: Tensor, tensors: Iterable[Tensor]) -> None:
     """Make a flag of 0.0 or 1.0 the largest that any rank has, over all the meshes of `tensors`."""
-    specs = (_torch.spec_of(tensor) for tensor in tensors if isinstance(tensor, DTensor))
-    meshes = {id(spec.mesh): spec.mesh for spec in specs}.values()  # hashing a mesh is slow
+    each = [*map(_torch.mesh_of_dtensor, [tensor for tensor in tensors if isinstance(tensor, DTensor)])]
+    meshes = dict(zip(map(id, each), each, strict=True)).values()  # hashing a mesh is slow
     if flag.is_cpu:
         for mesh in dict.fromkeys(meshes):
             flag.fill_(max(job_channel("flags", mesh).share_byte(int(flag), "checking the gradients")))

@@ -180,7 +180,7 @@ class RootCalls:
                     )
                 groups = group_parameters(unit)
                 unit.buckets = [Bucket(next(self._bucket_numbers), g, settings, self._on_gradients) for g in groups]
-                self._traffic.buckets.update({bucket.number: bucket for bucket in unit.buckets})
+                self._traffic.add(unit.buckets)
         tree.shards, tree.history = [p.sharded for unit in tree.units for p in unit.parameters], None
         borrowing.register(parameter for unit in tree.units for parameter in unit.parameters)
         tree.number, tree.is_bound = tree.number or next(self._tree_numbers), True

@@ -24,9 +24,7 @@ class Traffic:
     def __init__(self, channel: Channel, device: torch.device) -> None:
         self.agreement = Agreement(channel, self)
         self.buckets: weakref.WeakValueDictionary[int, Bucket] = weakref.WeakValueDictionary()
-        # Acting on a round one unit after posting it hides the network's latency, and CPU ranks' uneven pace.
-        self._lags = len(channel.ranks) > 1 and (channel.crosses_hosts or device.type == "cpu")
-        self.lookahead = 1 + self._lags
+        self._lags = channel.crosses_hosts  # acting on a round one unit after posting it hides the wait for it
         self._spare: dict[Unit, None] = {}  # gathered ahead or for another rank; oldest first
         self._most_spare = self.lookahead + 1
         self._lingering: list[Unit] = []
@@ -36,6 +34,15 @@ class Traffic:
         self.host_is_slower = True  # than the GPU, in the last backward
         self._device, self.turn = device, job_turn()
         self._reduces_reached: deque[torch.Event] = deque(maxlen=4)
+
+    @property
+    def lookahead(self) -> int:
+        return 1 + self._lags
+
+    def add(self, buckets: Sequence[Bucket]) -> None:
+        self.buckets.update({bucket.number: bucket for bucket in buckets})
+        # Over shared memory, reducing gradients while they are in the cache is worth more than the wait.
+        self._lags |= self._device.type == "cpu" and any(bucket.weights.needs_peers for bucket in buckets)
 
     def hold(self, units: Sequence[Unit]) -> None:
         """Keep `units` from being freed until `release`."""

@@ -1,5 +1,6 @@
 """Skipping, on all ranks, a step in which any rank's gradient is not finite."""
 
+import itertools
 import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -28,8 +29,8 @@ class Skipper:
 
     def check(self, parameters: Sequence[Tensor], local_gradients: Sequence[Tensor], is_fused: bool) -> Tensor:
         """1.0 if the step must be skipped, and otherwise 0.0. It is on the CPU if the host must act on it."""
-        devices = {_torch.local_of(parameter).device for parameter in parameters}
-        device = devices.pop() if is_fused and len(devices) == 1 else torch.device("cpu")
+        can_decide = is_fused and not any(_torch.local_of(parameter).is_cpu for parameter in parameters)
+        device = _torch.local_of(parameters[0]).device if can_decide else torch.device("cpu")
         totals = [total.to(device) for total in _totals(local_gradients)] or [torch.zeros((), device=device)]
         flag = (sum(totals[1:], totals[0]) * 0 != 0).float()
         raise_flag_on_all_ranks(flag, parameters)
@@ -81,10 +82,7 @@ def _totals(gradients: Sequence[Tensor]) -> Iterator[Tensor]:
 
 def _joined(gradients: Sequence[Tensor]) -> Iterator[Tensor]:
     """The gradients of one reduce lie side by side, and can be read as one."""
-    neighbours = defaultdict(list)
-    for gradient in gradients:
-        neighbours[_torch.storage_id(gradient)].append(gradient)
-    for first, *others in neighbours.values():
+    for _, (first, *others) in itertools.groupby(gradients, _torch.dense_storage_id):
         count = first.numel() + sum(map(Tensor.numel, others))
         if others and count * first.itemsize == first.untyped_storage().nbytes():
             yield first.as_strided((count,), (1,), 0)
