@@ -110,6 +110,7 @@ class Traffic:
         self.agreement.end()
         self._drain()
         self._free_extras()
+        self._most_spare = self.lookahead + 1
         if self._reduces_reached:  # if the GPU has kept up to within a few units, it has been waiting for the host
             self.host_is_slower = self._reduces_reached[0].query()
             self._reduces_reached.clear()
