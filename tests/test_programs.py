@@ -71,7 +71,7 @@ class Node(nn.Module):
             x = x + (x @ run.node(self.spec["reads"]).linear.weight.t()).sin()
         if self.spec["has_side_loss"] and not run.is_recomputable:
             run.side_losses.append(self.linear(hidden).square().mean())
-        return x.view(-1, 4)
+        return x.clone().view(-1, 4)  # which the caller may change in place
 
 
 class Run:

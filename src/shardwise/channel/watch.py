@@ -63,7 +63,7 @@ class Watch:
         self._waits: set[Wait] = set()
         self._endings: dict[int, str] = {}  # in the order heard, so a cause comes before what it brought down
         self._places: dict[int, str] = {}
-        self._asked_at, self._failed_at, self._is_loss_told = -math.inf, math.inf, False
+        self._asked_at, self._is_loss_told = -math.inf, False
         self._last_moved: tuple[object, float] = None, math.inf
         self._vine: Grapevine | None = None
         if self._size > 1 and any(name in dist.get_backend_config() for name in ("gloo", "nccl")):
@@ -164,8 +164,7 @@ class Watch:
         if self._first_failure() is None:
             return
         frame, now = sys._current_frames().get(self._thread), time.monotonic()
-        self._failed_at = min(self._failed_at, now)
-        if not self._is_loss_told and now - self._failed_at > 2 * TICK_SECONDS:  # a launcher may be ending us all
+        if not self._is_loss_told:  # at once, since NCCL may be about to abort this process
             logger.error(self.loss(f"at {self._place()}"))
         if self.gpu is None or frame is None:
             return

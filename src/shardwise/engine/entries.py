@@ -61,9 +61,10 @@ class History:
         for use in reversed(self._uses):
             if use.end_node <= lowest:
                 break
-            if not (use.ends_in_output and use.end_node - 1 in reached):
+            # A GPU's autograd thread numbers second-order nodes by itself, so then the order proves nothing.
+            if self._second_order or not (use.ends_in_output and use.end_node - 1 in reached):
                 found.append(use)
-        return found
+        return list(dict.fromkeys(found))
 
 
 @_torch.never_compile

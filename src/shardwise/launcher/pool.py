@@ -66,9 +66,9 @@ class RankPool:
 
     def close(self, kill: bool = False) -> None:
         processes, self._processes = self._processes, []
-        if kill:
+        for number in (signal.SIGSTOP, signal.SIGKILL) if kill else ():  # all stop first, so none reports another's end
             for process in processes:
-                process.kill()
+                process.send_signal(number)
         for connection in self._connections:
             connection.close()
         deadline = time.monotonic() + EXIT_SECONDS
