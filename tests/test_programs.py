@@ -71,7 +71,7 @@ class Node(nn.Module):
             x = x + (x @ run.node(self.spec["reads"]).linear.weight.t()).sin()
         if self.spec["has_side_loss"] and not run.is_recomputable:
             run.side_losses.append(self.linear(hidden).square().mean())
-        return x.clone().view(-1, 4)  # which the caller may change in place
+        return (x / 2).view(-1, 4)  # small, or deep programs would blow up; and the caller may change it in place
 
 
 class Run:

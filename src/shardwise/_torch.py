@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from datetime import timedelta
 from operator import attrgetter
 from typing import Any
@@ -157,14 +158,18 @@ def runs_as_soon_as_ready(node: Any) -> bool:
 
 
 @functools.cache
-def before_each_backward(callback: Callable[[list[Any]], None]) -> None:
-    """`callback` gets the nodes that a `backward` or `grad` starts from. Autograd has no hook for that moment."""
+def before_each_backward(callback: Callable[[list[Any]], bool]) -> None:
+    """`callback` gets the nodes that a `backward` or `grad` starts from. Autograd has no hook for that moment.
+
+    If it gives true, a backward that makes nodes runs on the calling thread. A GPU's own would reuse their numbers.
+    """
     run = torch.autograd._engine_run_backward
 
     @functools.wraps(run)
-    def run_backward(outputs: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
-        callback([output.grad_fn if isinstance(output, Tensor) else output.node for output in outputs])
-        return run(outputs, *args, **kwargs)
+    def run_backward(outputs: Any, gradients: Any, keeps: bool, creates_graph: bool, *args: Any, **kwargs: Any) -> Any:
+        needs_numbers = callback([output.grad_fn if isinstance(output, Tensor) else output.node for output in outputs])
+        with torch.autograd.set_multithreading_enabled(False) if needs_numbers and creates_graph else nullcontext():
+            return run(outputs, gradients, keeps, creates_graph, *args, **kwargs)
 
     torch.autograd._engine_run_backward = run_backward  # type: ignore[assignment]
 

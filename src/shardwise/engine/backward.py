@@ -4,7 +4,6 @@ Autograd numbers its nodes as the forward creates them and runs them from the hi
 begins at a node of its outputs, and is over once backward reaches a node older than the unit's forward.
 """
 
-import threading
 import weakref
 from collections.abc import Sequence
 from functools import partial
@@ -65,7 +64,7 @@ class Backward:
                     f"The parameters of {unit.name} were replaced between this forward and its backward. "
                     "Load or move the model before the forward."
                 )
-            call.runs[-1].open_uses[use] = threading.get_ident(), _torch.next_node_number()
+            call.runs[-1].open_uses[use] = _torch.next_node_number()
             self._traffic.hold(unit.needs)
             self._traffic.agreement.doing = f"in the backward of {unit.name}"
             self.reach(call, unit, node_number, unit.options.unshard_in_backward)
@@ -111,7 +110,7 @@ class Backward:
     def _close_uses_after(self, call: RootCall, node_number: int) -> None:
         open_uses = call.runs[-1].open_uses
         for use in [use for use in open_uses if use.first_node > node_number]:
-            is_foreseen = _follow_orders(use, *open_uses.pop(use), call)
+            is_foreseen = _follow_orders(use, open_uses.pop(use), call)
             use.unit.recomputes_due -= len(call.runs) > 1
             for unit in use.unit.needs:
                 if not is_foreseen or (unit.keeps_after_forward and torch.is_grad_enabled()):
@@ -128,7 +127,7 @@ def _watch_if_needed(tree: Tree) -> None:
     (borrowing.stop_watching if follows_forward and not tree.lends else borrowing.watch)(tree.shards)
 
 
-def _follow_orders(use: Use, thread: int, first_node: int, call: RootCall) -> bool:
+def _follow_orders(use: Use, first_node: int, call: RootCall) -> bool:
     """With create_graph, the use's backward has saved its weights for another. False if no hook will warn of that."""
     history = use.unit.tree and use.unit.tree.history
     if history and not call.leaves_graph:
@@ -136,7 +135,7 @@ def _follow_orders(use: Use, thread: int, first_node: int, call: RootCall) -> bo
     if not torch.is_grad_enabled():
         return True
     recorded = Use(use.unit, first_node, use.buckets, _torch.next_node_number())
-    return bool(history and thread == threading.get_ident() and history.add_second_order(recorded, use))
+    return bool(history and history.add_second_order(recorded, use))
 
 
 def _take_finished(call: RootCall) -> list[Bucket]:

@@ -48,7 +48,7 @@ class History:
 
     def add_second_order(self, use: Use, forward: Use) -> bool:
         """These are never forgotten before their backward, so there may be no room."""
-        if has_room := len(self._second_order) < self._most:
+        if has_room := len(self._second_order) < self._most and self in _here.histories:
             self._second_order[use] = forward
         return has_room
 
@@ -61,24 +61,24 @@ class History:
         for use in reversed(self._uses):
             if use.end_node <= lowest:
                 break
-            # A GPU's autograd thread numbers second-order nodes by itself, so then the order proves nothing.
-            if self._second_order or not (use.ends_in_output and use.end_node - 1 in reached):
+            if not (use.ends_in_output and use.end_node - 1 in reached):
                 found.append(use)
         return list(dict.fromkeys(found))
 
 
 @_torch.never_compile
-def _watch_side_entries(roots: Sequence[Any]) -> None:
+def _watch_side_entries(roots: Sequence[Any]) -> bool:
+    """Whether this thread has a model to watch."""
     histories = list(_here.histories)
     if not histories or _torch.current_backward_id() != -1:
-        return
-    if not (reached := set(map(_torch.node_number, _walk(roots, steps_over_units=True)))):
-        return
-    if missed := [(history, use) for history in histories for use in history.missed(reached)]:
+        return False
+    reached = set(map(_torch.node_number, _walk(roots, steps_over_units=True)))
+    if missed := [(history, use) for history in histories if reached for use in history.missed(reached)]:
         nodes = sorted(_walk(roots, steps_over_units=False), key=_torch.node_number)
         numbers = list(map(_torch.node_number, nodes))
         for history, use in missed:
             history.watch(use, nodes[bisect_left(numbers, use.first_node) : bisect_left(numbers, use.end_node)])
+    return True
 
 
 def _walk(roots: Iterable[Any], steps_over_units: bool) -> set[Any]:

@@ -34,7 +34,7 @@ class AutogradRun:
 
     id: int
     callback: weakref.ref
-    open_uses: dict[Use, tuple[int, int]] = field(default_factory=dict)  # with the thread and its next node number
+    open_uses: dict[Use, int] = field(default_factory=dict)  # with the next node's number when each was opened
 
 
 @dataclass(eq=False)
