@@ -132,6 +132,23 @@ def test_shards_stay_dtensors_after_a_forward(rank):
     train_both(model, plain)
 
 
+@on_ranks(2)
+def test_a_forward_can_update_another_units_weights_but_not_a_copy(rank):
+    def averaging(net, block, x):
+        slow, fast = net.blocks[3].up, net.blocks[0].up
+        if net is model or len(calls) % 2 == 0:  # once per step, though the plain model runs both ranks' batches
+            slow.weight.data.mul_(0.5).add_(fast.weight.data * 0.5)
+            with torch.no_grad():
+                slow.bias.copy_(slow.bias * 0.5 + fast.bias * 0.5)
+        calls.extend([None] * (net is plain))
+        return block(x) @ fast.weight.detach().T @ fast.weight.data / 4
+
+    (model, plain), calls = sharded_pair(), []
+    train_both(model, plain, lambda net, step, r: net_loss(net, step, r, route=[1], call=partial(averaging, net)))
+    with pytest.raises(shardwise.ShardwiseError, match=r"changed a gathered copy of 'blocks\.2\.up\.bias'"):
+        net_loss(model, 0, rank, route=[1], call=lambda block, x: block(x) + model.blocks[2].up.bias[:8].zero_())
+
+
 @dataclass
 class Notes:
     seen: list

@@ -4,18 +4,20 @@ From a forward until its backward the shards have a subclass that sees each use 
 compute with gets a gathered copy, whose gradient joins the unit's.
 """
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 from weakref import WeakValueDictionary
 
+import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from shardwise import _torch
 from shardwise.containers import find_tensors, map_tensors
 from shardwise.engine.parameter import ManagedParameter
 
-_TRANSPOSES = {"T", "mT", "t", "transpose"}
+_TRANSPOSES, _ALIASES = {"T", "mT", "t", "transpose"}, {"data", "detach"}
 _QUESTIONS = {
     *("__format__", "__hash__", "__len__", "__repr__", "__set__", "data_ptr", "dim", "element_size", "get_device"),
     *("ndimension", "nelement", "numel", "size", "storage_offset", "stride", "untyped_storage"),
@@ -23,6 +25,7 @@ _QUESTIONS = {
 _ON_SHARDS = ("_foreach_", "_fused_", "is_", "register_", "__deepcopy__", "__reduce_ex__")
 
 _owners: WeakValueDictionary[int, ManagedParameter] = WeakValueDictionary()  # by the shard's id
+_views = WeakIdKeyDictionary()  # of a watched shard: what it is a view of, and how to make it from the whole
 
 
 class WatchedShard(DTensor):
@@ -34,19 +37,27 @@ class WatchedShard(DTensor):
         name, kwargs = getattr(function, "__name__", ""), kwargs or {}
         if is_attribute := name == "__get__":
             name = getattr(function.__self__, "__name__", "")
-        if name in _QUESTIONS or (is_attribute and name not in _TRANSPOSES and name != "data"):
+        if name in _QUESTIONS or (is_attribute and name not in _TRANSPOSES | _ALIASES):
             return _torch.call_plainly(function, args, kwargs)
         tensors = find_tensors([args, kwargs])
         shards: list[Tensor] = [tensor for tensor in tensors if type(tensor) is cls]
-        if _wants_whole(name, args, tensors, shards):
-            args, kwargs = map_tensors(lambda t: _borrow(t) if type(t) is cls else t, (args, kwargs))
-            return function(*args, **kwargs)
-        # Copying or pickling a shard must see its own class.
-        _set_class(shards, DTensor)
-        try:
-            return function(*args, **kwargs) if shards else _torch.call_plainly(function, args, kwargs)
-        finally:
-            _set_class(shards, cls)
+        owners = [owner for shard in shards if (owner := _owner_of(shard))]
+        if (
+            not owners
+            or len(owners) < len(shards)
+            or name.startswith(_ON_SHARDS)
+            or _changes_a_shard(name, args, kwargs)
+        ):
+            return _on_shards(function, args, kwargs, shards)
+        if name in _ALIASES or not _wants_whole(tensors, owners):
+            result = _on_shards(function, args, kwargs, shards)
+            # Aliases stay on the shard, where a write must go. Outside a forward they are for state dicts.
+            if args and (name in _TRANSPOSES or (name in _ALIASES and _schedule_of(owners[0]).is_in_forward)):
+                _views[result] = args[0], lambda whole: function(whole, *args[1:], **kwargs)
+                watch([result])
+            return result
+        args, kwargs = map_tensors(lambda t: _borrow(t) if type(t) is cls else t, (args, kwargs))
+        return function(*args, **kwargs)
 
 
 def register(parameters: Iterable[ManagedParameter]) -> None:
@@ -70,22 +81,48 @@ def _set_class(shards: Iterable[Tensor], kind: type) -> None:
         shard.__class__ = kind
 
 
-def _wants_whole(name: str, args: tuple, tensors: list[Tensor], shards: list[Tensor]) -> bool:
-    owners = [_owners.get(id(shard)) for shard in shards]
-    schedules = [owner.unit.tree.schedule for owner in owners if owner and owner.unit.tree and owner.unit.tree.is_bound]
-    is_change = name == "__setitem__" or name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
-    if not shards or len(schedules) < len(shards) or name.startswith(_ON_SHARDS):
-        return False
-    if is_change and (not args or isinstance(args[0], DTensor)):
-        return False
-    if any(schedule.is_in_forward for schedule in schedules if schedule):
-        return not any(type(tensor) is DTensor for tensor in tensors) or any(o and o.is_split for o in owners)
-    # Anything that works on DTensors alone keeps its meaning, but a transpose is sure to meet an activation.
-    is_mixed = any(not isinstance(tensor, DTensor) and tensor.ndim for tensor in tensors)
-    return is_mixed or name in _TRANSPOSES
+def _on_shards(function: Callable[..., Any], args: tuple, kwargs: dict[str, Any], shards: list[Tensor]) -> Any:
+    """Copying or pickling a shard must see its own class."""
+    stop_watching(shards)
+    try:
+        return function(*args, **kwargs) if shards else _torch.call_plainly(function, args, kwargs)
+    finally:
+        watch(shards)
 
 
-def _borrow(shard: Tensor) -> Tensor:
-    parameter = _owners[id(shard)]
-    assert parameter.unit.tree is not None and parameter.unit.tree.schedule is not None
-    return parameter.unit.tree.schedule.borrow(parameter)
+def _owner_of(tensor: Tensor) -> ManagedParameter | None:
+    if tensor in _views:
+        return _owner_of(_views[tensor][0])
+    owner = _owners.get(id(tensor))
+    return owner if owner and owner.sharded is tensor and owner.unit.tree and owner.unit.tree.is_bound else None
+
+
+def _schedule_of(owner: Any) -> Any:
+    return owner.unit.tree.schedule
+
+
+def _changes_a_shard(name: str, args: tuple, kwargs: dict[str, Any]) -> bool:
+    is_in_place = name == "__setitem__" or name.startswith("__i") or (name.endswith("_") and not name.endswith("__"))
+    return isinstance(kwargs.get("out"), DTensor) or (is_in_place and (not args or isinstance(args[0], DTensor)))
+
+
+def _wants_whole(tensors: list[Tensor], owners: list[ManagedParameter]) -> bool:
+    """What works on DTensors alone keeps its meaning, but for the arithmetic of a forward."""
+    if any(not isinstance(tensor, DTensor) and tensor.ndim for tensor in tensors):
+        return True
+    is_aside = any(_is_detached(tensor) for tensor in tensors)  # as in updating a moving average
+    has_others = any(type(tensor) is DTensor for tensor in tensors) and not any(owner.is_split for owner in owners)
+    call = _schedule_of(owners[0]).calls.current
+    computes = call is not None and (torch.is_grad_enabled() or not (call.leaves_graph or call.runs))
+    return computes and not is_aside and not has_others
+
+
+def _is_detached(tensor: Tensor) -> bool:
+    return tensor in _views and not tensor.requires_grad
+
+
+def _borrow(tensor: Tensor) -> Tensor:
+    if tensor in _views:
+        source, remake = _views[tensor]
+        return remake(_borrow(source))
+    return _schedule_of(owner := _owners[id(tensor)]).borrow(owner)

@@ -35,6 +35,7 @@ class Schedule:
     def __init__(self, traffic: Traffic) -> None:
         self._traffic, self._backward = traffic, Backward(traffic)
         self.calls, self.agreement = self._backward.calls, traffic.agreement
+        self._lent: list[tuple[str, Tensor]] = []  # names, and stand-ins that share the copies' versions
 
     @property
     def is_in_forward(self) -> bool:
@@ -86,11 +87,13 @@ class Schedule:
             assert call.last_entered is not None
             call.last_entered.next_in_forward = None
             with self.calls.abort_on_error:
+                self._refuse_changed_copies()
                 self.calls.end(call)
 
     def abandon_forward(self, use: Use, is_root_call: bool) -> None:
         """The forward raised. That ends the call only if nothing inside the model catches it."""
         if is_root_call:
+            self._lent.clear()
             self.calls.abort()
         elif self.calls.current is not None:
             for needed in use.unit.needs:
@@ -110,6 +113,9 @@ class Schedule:
             unit.expose(before if unit.users or unit.held or unit.pinned else Exposure.SHARDS)
             if is_root_call:
                 self.calls.end(call)
+            elif not call.runs and not copy.is_inference() and not parameter.is_split:
+                self._lent.append((parameter.name, stand_in := copy.detach()))
+                stand_in.data = copy.new_empty(0)
         return copy
 
     def unshard(self, unit: Unit) -> None:
@@ -126,6 +132,14 @@ class Schedule:
 
     def finish_unshard(self, unit: Unit) -> None:
         self._traffic.expose([needed for needed in unit.needs if needed.pinned])
+
+    def _refuse_changed_copies(self) -> None:
+        lent, self._lent = self._lent, []
+        if changed := [name for name, stand_in in lent if _torch.version_of(stand_in)]:
+            raise ShardwiseError(
+                f"The forward changed a gathered copy of '{changed[0]}', which leaves the parameter as it was. "
+                "Change it outside the forward, or in place through its `.data`."
+            )
 
     def _hold(self, unit: Unit) -> tuple[RootCall, bool]:
         """The root call that the unit is now part of, and whether it has just begun."""

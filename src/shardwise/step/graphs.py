@@ -41,7 +41,8 @@ class CudaGraph:
         torch.cuda.synchronize(self._device)
         torch.cuda.empty_cache()
         pool = torch.cuda.graph_pool_handle()
-        with torch.cuda.stream(torch.cuda.Stream(self._device)):
+        # Autograd's own thread would take a second workspace from cuBLAS.
+        with torch.cuda.stream(torch.cuda.Stream(self._device)), torch.autograd.set_multithreading_enabled(False):
             self._graph.capture_begin(pool, capture_error_mode="thread_local")
             try:
                 result = run()
