@@ -81,6 +81,7 @@ class Mailbox(Channel):
         while self._spins and time.monotonic() < spin_until:
             if not self._libc.sem_trywait(semaphore):
                 return
+            os.sched_yield()  # with other programs running, the peer may be waiting for this very core
         if not self._sleep_on(semaphore):
             with self._watch.waiting(doing, self._timeout) as wait:
                 while not self._sleep_on(semaphore):
