@@ -21,6 +21,7 @@ from torch.utils.checkpoint import checkpoint
 
 import shardwise
 from shardwise.checkpoint import load, save
+from shardwise.engine.unit import unit_of
 
 BF16 = shardwise.MixedPrecisionPolicy(torch.bfloat16)
 
@@ -101,6 +102,7 @@ def test_only_the_prefetch_window_is_gathered(rank, kind):
         block.up.register_forward_hook(count_in_both_directions)
     for step in range(3):
         LOSSES[kind](model, step, rank).backward()
+        assert not unit_of(model).tree.history._second_order
     assert 1 <= max(counts) <= 4 and not any(map(is_gathered, model.blocks))
 
 

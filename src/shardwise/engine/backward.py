@@ -64,7 +64,8 @@ class Backward:
                     f"The parameters of {unit.name} were replaced between this forward and its backward. "
                     "Load or move the model before the forward."
                 )
-            call.runs[-1].open_uses[use] = _torch.next_node_number()
+            # Only here does grad mode tell of create_graph; a use may be closed by a recomputation.
+            call.runs[-1].open_uses[use] = _torch.next_node_number() if torch.is_grad_enabled() else None
             self._traffic.hold(unit.needs)
             self._traffic.agreement.doing = f"in the backward of {unit.name}"
             self.reach(call, unit, node_number, unit.options.unshard_in_backward)
@@ -110,10 +111,10 @@ class Backward:
     def _close_uses_after(self, call: RootCall, node_number: int) -> None:
         open_uses = call.runs[-1].open_uses
         for use in [use for use in open_uses if use.first_node > node_number]:
-            is_foreseen = _follow_orders(use, open_uses.pop(use), call)
+            is_foreseen = _follow_orders(use, recorded_from := open_uses.pop(use))
             use.unit.recomputes_due -= len(call.runs) > 1
             for unit in use.unit.needs:
-                if not is_foreseen or (unit.keeps_after_forward and torch.is_grad_enabled()):
+                if not is_foreseen or (unit.keeps_after_forward and recorded_from is not None):
                     unit.held_from = -1
                 elif unit.held_from is not None and use.first_node <= unit.held_from and not call.leaves_graph:
                     unit.held_from = None
@@ -127,12 +128,12 @@ def _watch_if_needed(tree: Tree) -> None:
     (borrowing.stop_watching if follows_forward and not tree.lends else borrowing.watch)(tree.shards)
 
 
-def _follow_orders(use: Use, first_node: int, call: RootCall) -> bool:
+def _follow_orders(use: Use, first_node: int | None) -> bool:
     """With create_graph, the use's backward has saved its weights for another. False if no hook will warn of that."""
     history = use.unit.tree and use.unit.tree.history
-    if history and not call.leaves_graph:
+    if history and not _torch.backward_keeps_graph():
         history.forget_second_order(use)
-    if not torch.is_grad_enabled():
+    if first_node is None:
         return True
     recorded = Use(use.unit, first_node, use.buckets, _torch.next_node_number())
     return bool(history and history.add_second_order(recorded, use))

@@ -34,7 +34,7 @@ class AutogradRun:
 
     id: int
     callback: weakref.ref
-    open_uses: dict[Use, int] = field(default_factory=dict)  # with the next node's number when each was opened
+    open_uses: dict[Use, int | None] = field(default_factory=dict)  # with create_graph, the first node each makes
 
 
 @dataclass(eq=False)
@@ -180,7 +180,7 @@ class RootCalls:
                     )
                 groups = group_parameters(unit)
                 unit.buckets = [Bucket(next(self._bucket_numbers), g, settings, self._on_gradients) for g in groups]
-                self._traffic.add(unit.buckets)
+        self._traffic.add([bucket for unit in tree.units for bucket in unit.buckets])
         tree.shards, tree.history = [p.sharded for unit in tree.units for p in unit.parameters], None
         borrowing.register(parameter for unit in tree.units for parameter in unit.parameters)
         tree.number, tree.is_bound = tree.number or next(self._tree_numbers), True

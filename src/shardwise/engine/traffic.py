@@ -19,6 +19,8 @@ from shardwise.engine.unit import Unit
 from shardwise.mesh import is_capturing
 from shardwise.transport import Route
 
+CACHED_BYTES = 1 << 22
+
 
 class Traffic:
     def __init__(self, channel: Channel, device: torch.device) -> None:
@@ -41,8 +43,9 @@ class Traffic:
 
     def add(self, buckets: Sequence[Bucket]) -> None:
         self.buckets.update({bucket.number: bucket for bucket in buckets})
-        # Over shared memory, reducing gradients while they are in the cache is worth more than the wait.
-        self._lags |= self._device.type == "cpu" and any(bucket.weights.needs_peers for bucket in buckets)
+        # CPU ranks keep an uneven pace too. But small gradients are better reduced while they are still in the cache.
+        is_large = sum(full.nbytes for bucket in buckets for full in bucket.weights.full) > CACHED_BYTES * len(buckets)
+        self._lags |= self._device.type == "cpu" and (is_large or any(bucket.weights.needs_peers for bucket in buckets))
 
     def hold(self, units: Sequence[Unit]) -> None:
         """Keep `units` from being freed until `release`."""
