@@ -1,5 +1,6 @@
 """Times a checkpoint's planning and measures its index, as one rank of many. No data is written or read."""
 
+import gc
 import tempfile
 import time
 from pathlib import Path
@@ -30,6 +31,7 @@ class Echo(SoloChannel):
 def measure(tensors, ranks, folder):
     mesh = init_device_mesh("cpu", (ranks,))
     state = {f"weight{number}": DTensor.from_local(torch.zeros(3, 2), mesh, [Shard(0)]) for number in range(tensors)}
+    gc.freeze()  # or one full collection of PyTorch's own objects would fall on whichever size first sets it off
     start = time.perf_counter()
     plan = saving._Plan(Party(Echo(ranks)), state, folder, copies=False)
     planned = time.perf_counter() - start

@@ -17,15 +17,17 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from ranks import DEVICE
+from ranks import DEVICE, ONE_MODE, on_ranks
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer, BertConfig, GPT2Config
 
 from shardwise.cli import main
+from shardwise.errors import InputError
 from shardwise.finetune.data import TOKEN_TYPE, Batches, read_text
 from shardwise.finetune.job import prepare
 from shardwise.finetune.models import new_model
 from shardwise.finetune.request import Request
+from shardwise.finetune.resuming import open_run
 from shardwise.finetune.speed import sped_up
 
 TEXT = (Path(__file__).parent.parent / "LICENSE").read_text()
@@ -132,6 +134,27 @@ def test_a_stopped_run_resumes_bit_for_bit(tmp_path, tiny_gpt2, text_file, capsy
     assert losses[0] == losses[1]
     assert (out / "model/model.safetensors").read_bytes() == (unbroken / "model/model.safetensors").read_bytes()
     assert main(flags) == 0 and "has finished" in capsys.readouterr().out
+
+
+def test_a_run_that_blows_up_saves_nothing(tmp_path, tiny_gpt2, text_file, capfd):
+    flags = ["--model", tiny_gpt2, "--data", text_file, "--out", tmp_path, "--ranks", 1, "--precision", "fp32"]
+    assert main(["finetune", *map(str, flags), "--steps", "40", "--learning-rate", "1e30", "--save-every", "5"]) == 1
+    said = capfd.readouterr().err
+    assert "skipped a step" in said and "not been finite since step 2" in said
+    assert read_metrics(tmp_path)[-1]["gradient_norm"] is None and len(read_metrics(tmp_path)) == 12
+    assert not (tmp_path / "model").exists() and not (tmp_path / "checkpoints").exists()
+
+
+@on_ranks(2, modes=ONE_MODE)
+def test_hosts_that_share_no_folder_train_without_checkpoints(rank, tmp_path, tiny_gpt2, text_file):
+    (out := tmp_path / f"host-{rank}").mkdir()
+    with mock.patch("shardwise.finetune.job._choose_ranks", lambda *_: 2):
+        job = prepare(Request(out=out, model=tiny_gpt2, data=text_file), out)
+    with open_run(job, {"x": 1}) as saves:
+        saves.after_step(500, is_last_chance=True)
+    assert not (out / "checkpoints").exists()
+    with pytest.raises(InputError, match="all hosts share"), open_run(dataclasses.replace(job, save_every=3), {}):
+        pass
 
 
 def test_a_compiled_run_has_the_same_losses(tmp_path, tiny_gpt2, text_file):

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from models import Block, Net, build, net_loss, on_grid, pair, random, shard, sharded_pair, tokens
-from parity import adam, backward_both, is_gathered, train_both, whole
+from parity import adam, assert_same_gradients, backward_both, is_gathered, train_both, whole
 from ranks import COLLECTIVE_MODES, ONE_MODE, on_ranks
 from test_auto_shard import tiny_transformer
 from test_autograd import AddsALoss
@@ -104,6 +104,25 @@ def test_only_the_prefetch_window_is_gathered(rank, kind):
         LOSSES[kind](model, step, rank).backward()
         assert not unit_of(model).tree.history._second_order
     assert 1 <= max(counts) <= 4 and not any(map(is_gathered, model.blocks))
+
+
+@on_ranks(2)
+def test_a_recomputation_reads_a_weight_before_its_unit_runs(rank):
+    def loss(net, step, index):
+        call = lambda block, x: block(block(x + (x @ block.down.weight).sum(1, keepdim=True) / 9))  # noqa: E731
+        return net_loss(net, step, index, call=partial(checkpoint, call, use_reentrant=False))
+
+    for reshards in (True, False):
+        train_both(*sharded_pair(reshard_after_forward=reshards), loss)
+
+
+@on_ranks(2)
+def test_losses_that_read_the_roots_weight_run_backward_in_turn(rank):
+    model, plain = sharded_pair()
+    for net, ranks, scale in ((model, [rank], 1), (plain, range(2), 0.5)):
+        for loss in [loss_reads_weights(net, step, r) for step in range(3) for r in ranks]:
+            (scale * loss).backward()
+    assert_same_gradients(model, plain)
 
 
 @on_ranks(4, modes=ONE_MODE)

@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed import checkpoint as theirs
 
 from shardwise.checkpoint.deferred import deferred
 from shardwise.checkpoint.party import current_party
@@ -34,6 +33,8 @@ def convert_from_pytorch(
 
 
 def _read(folder: Path) -> dict[Any, Any]:
+    from torch.distributed import checkpoint as theirs  # slow to import
+
     if not (folder / ".metadata").is_file():
         raise CheckpointError(f"{folder} has no .metadata file, so it is not a checkpoint in PyTorch's format.")
     metadata = theirs.FileSystemReader(folder).read_metadata()

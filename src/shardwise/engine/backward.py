@@ -69,6 +69,7 @@ class Backward:
             self._traffic.hold(unit.needs)
             self._traffic.agreement.doing = f"in the backward of {unit.name}"
             self.reach(call, unit, node_number, unit.options.unshard_in_backward)
+            unit.hide_if_lent()
 
     def _on_gradients(self, bucket: Bucket, indices: Sequence[int], gradients: Gradients) -> Gradients | None:
         with self.calls.abort_on_error:
@@ -126,6 +127,8 @@ def _watch_if_needed(tree: Tree) -> None:
     """A recomputed forward may borrow what the first one did, or what an earlier backward has put back to rest."""
     follows_forward = borrowing.is_watching(tree.shards)
     (borrowing.stop_watching if follows_forward and not tree.lends else borrowing.watch)(tree.shards)
+    for unit in tree.units if tree.lends else ():
+        unit.hide_if_lent()
 
 
 def _follow_orders(use: Use, first_node: int | None) -> bool:

@@ -7,7 +7,8 @@ output to its inputs, and only if that misses a unit that has run does it look a
 import threading
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import takewhile
 from typing import Any
 from weakref import WeakSet
 
@@ -57,13 +58,17 @@ class History:
 
     def missed(self, reached: set[int]) -> list[Use]:
         """The uses that a backward which reaches these nodes may enter without a hook."""
-        found, lowest = [use for pair in self._second_order.items() for use in pair], min(reached)
-        for use in reversed(self._uses):
-            if use.end_node <= lowest:
-                break
-            if not (use.ends_in_output and use.end_node - 1 in reached):
-                found.append(use)
-        return list(dict.fromkeys(found))
+        found = [use for use in self._since(reached) if not (use.ends_in_output and use.end_node - 1 in reached)]
+        return list(dict.fromkeys([*found, *(use for pair in self._second_order.items() for use in pair)]))
+
+    def no_longer_kept(self, reached: set[int]) -> list[Use]:
+        """The uses whose weights a loss may have read after them, and which another backward has freed since."""
+        kept = (use for use in self._since(reached) if use.unit.keeps_after_forward and not use.unit.held)
+        return [use for use in kept if use.end_node - 1 in reached]
+
+    def _since(self, reached: set[int]) -> Iterator[Use]:
+        lowest = min(reached)
+        return takewhile(lambda use: use.end_node > lowest, reversed(self._uses))
 
 
 @_torch.never_compile
@@ -73,7 +78,11 @@ def _watch_side_entries(roots: Sequence[Any]) -> bool:
     if not histories or _torch.current_backward_id() != -1:
         return False
     reached = set(map(_torch.node_number, _walk(roots, steps_over_units=True)))
-    if missed := [(history, use) for history in histories if reached for use in history.missed(reached)]:
+    histories = histories if reached else []
+    for history in histories:
+        for use in history.no_longer_kept(reached):
+            history.watch(use, [root for root in roots if root is not None])
+    if missed := [(history, use) for history in histories for use in history.missed(reached)]:
         nodes = sorted(_walk(roots, steps_over_units=False), key=_torch.node_number)
         numbers = list(map(_torch.node_number, nodes))
         for history, use in missed:

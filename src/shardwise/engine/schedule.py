@@ -83,6 +83,8 @@ class Schedule:
             linger = recomputes or (len(needed.modules) > 1 and not needed.nearby_size)
             keep_nearby = call.leaves_graph and needed.nearby_size is not None
             self._traffic.release(needed, keep=keep, linger=linger, keep_nearby=keep_nearby)
+        if recomputes:
+            unit.hide_if_lent()
         if is_root_call:
             assert call.last_entered is not None
             call.last_entered.next_in_forward = None
@@ -106,6 +108,7 @@ class Schedule:
             before = unit.exposure
             call, is_root_call = self._hold(unit)
             self._traffic.agreement.doing, tree_of(unit).lends = f"reading '{parameter.name}'", True
+            unit.is_lent |= call.leaves_graph and not is_root_call
             self.calls.fetch(call, [unit])
             copy = next(bucket for bucket in unit.buckets if parameter in bucket.parameters).gathered(parameter).clone()
             for needed in unit.needs:
