@@ -117,6 +117,18 @@ def test_a_recomputation_reads_a_weight_before_its_unit_runs(rank):
 
 
 @on_ranks(2)
+def test_a_parent_reads_a_weight_of_a_list_that_has_just_run(rank):
+    model, plain = pair(Net)
+    shard(list(model.blocks[:2]), *model.blocks[2:], model)
+
+    def loss(net, step, index):
+        call = lambda block, x: (block(x) @ net.blocks[1].down.weight)[:, :8]  # noqa: E731
+        return net_loss(net, step, index, call=call)
+
+    train_both(model, plain, loss)
+
+
+@on_ranks(2)
 def test_losses_that_read_the_roots_weight_run_backward_in_turn(rank):
     model, plain = sharded_pair()
     for net, ranks, scale in ((model, [rank], 1), (plain, range(2), 0.5)):

@@ -83,6 +83,8 @@ class Schedule:
             linger = recomputes or (len(needed.modules) > 1 and not needed.nearby_size)
             keep_nearby = call.leaves_graph and needed.nearby_size is not None
             self._traffic.release(needed, keep=keep, linger=linger, keep_nearby=keep_nearby)
+            if linger and not (keep or recomputes or needed.users or needed.held):
+                needed.expose(Exposure.SHARDS)  # a list's weights wait for its next module, but nothing may save them
         if recomputes:
             unit.hide_if_lent()
         if is_root_call:
