@@ -13,6 +13,7 @@ import safetensors
 import torch
 import transformers
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from transformers.utils import cached_file
 
 from shardwise import _torch
@@ -56,8 +57,9 @@ def from_pretrained(
     party, wants_report = current_party(), options.pop("output_loading_info", False)
     with _as_random_as_the_first_rank(party):
         model, report = party.attempt(lambda: deferred_model(name, model_class, dtype=dtype, **options))
-        if prepare is not None and (prepared := prepare(model)) is not None:
-            model = prepared
+        with _LoadingIntoDeferred():
+            if prepare is not None and (prepared := prepare(model)) is not None:
+                model = prepared
     weights = _take_weights(model)
     auto_shard(model, **sharding)
     party.attempt(lambda: write_model(model, weights, StateDictOptions(strict=False)))
@@ -130,6 +132,21 @@ def _as_random_as_the_first_rank(party: Party) -> Any:
     with torch.random.fork_rng([], enabled=not torch.equal(first, torch.get_rng_state())):
         torch.set_rng_state(first)
         yield
+
+
+class _LoadingIntoDeferred(TorchFunctionMode):
+    """Lets `load_state_dict` replace a weight that has not been read, as a saved adapter's head or biases do."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if args and isinstance(weight := args[0], Deferred) and isinstance(weight, nn.Parameter):
+            if function is Tensor.copy_:
+                value = args[1].detach().to("cpu", weight.dtype, copy=True).expand(weight.shape)
+                replacement: Any = deferred(lambda: computed(value), weight.shape, weight.dtype)
+                weight.call, weight.position = replacement.call, replacement.position
+                return weight
+            if function in (Tensor.clone, torch.clone):
+                args = (weight.detach(), *args[1:])  # which a later load leaves alone
+        return function(*args, **kwargs or {})
 
 
 def _take_weights(model: nn.Module) -> dict[str, Tensor]:

@@ -3,8 +3,10 @@
 import contextlib
 import copy
 import os
+import shutil
+import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -21,7 +23,7 @@ from shardwise.checkpoint.exporting import Progress, write_weights
 from shardwise.checkpoint.folders import replacing
 from shardwise.checkpoint.model_state import read_model
 from shardwise.checkpoint.names import listed, plain_name
-from shardwise.checkpoint.party import current_party
+from shardwise.checkpoint.party import Party, current_party
 from shardwise.checkpoint.values import StateDictOptions, whole_of
 from shardwise.errors import CheckpointError
 from shardwise.pretrained.loading import deferred_model
@@ -32,19 +34,39 @@ def save_pretrained(
     folder: str | os.PathLike,
     *,
     dtype: torch.dtype | None = None,
+    merge: bool = False,
     progress: Progress = lambda done, total: None,
 ) -> None:
     """Write a sharded Hugging Face model for plain transformers, one tensor at a time. All ranks call this.
 
     Args:
-        model: It may be inside wrappers, such as `FullyShardedDataParallel`.
+        model: It may be inside wrappers, such as `FullyShardedDataParallel`. Of a PEFT model, only the adapters
+            are written, for `peft.PeftModel.from_pretrained`.
         folder: Rank 0 writes there. Earlier weights stay whole until the new ones replace them.
         dtype: For the floating-point weights. By default each keeps its own.
+        merge: For a PEFT model: write the base model with the active adapters merged in. `model` does not change.
         progress: Called with the bytes written so far and their total.
     """
-    party, inner = current_party(), _unwrapped(model)
-    write_weights(party, revert_weight_conversion(inner, _whole_weights(model, inner)), Path(folder), dtype, progress)
-    party.attempt_on_first(lambda: _write_configs(inner, Path(folder), dtype))
+    party, inner, folder = current_party(), _unwrapped(model), Path(folder)
+    if blank := [name for name, tensor in model.named_parameters() if _torch.local_of(tensor).is_meta]:
+        raise ValueError(f"'{blank[0]}' is on the meta device, so it has no values to save.")
+    if not _is_peft(inner):
+        if merge or getattr(inner, "peft_config", None):
+            raise ValueError(
+                "Adapters are saved and merged through the model that peft.get_peft_model returns, "
+                f"but this is a {type(inner).__name__}."
+            )
+        return _save_whole(party, inner, read_model(model, None, StateDictOptions()), folder, dtype, progress)
+
+    from shardwise.pretrained import adapters  # peft is optional
+
+    if merge:
+        base = inner.get_base_model()
+        state = adapters.with_adapters_merged(inner, read_model(base, None, StateDictOptions()))
+        return _save_whole(party, _unwrapped(base), state, folder, dtype, progress)
+    write = adapters.adapter_writer(party, inner, dtype)
+    size = party.share(party.attempt_on_first(lambda: _write_by_way_of_drafts(folder, write)))[0]
+    progress(size, size)
 
 
 def save_in_likeness(
@@ -73,21 +95,26 @@ def save_in_likeness(
 
 def _unwrapped(model: nn.Module) -> Any:
     for name, module in model.named_modules():
-        if isinstance(module, transformers.PreTrainedModel) and not plain_name(model, name):
+        if (isinstance(module, transformers.PreTrainedModel) or _is_peft(module)) and not plain_name(model, name):
             return module
     raise TypeError(
         f"save_pretrained takes a model of transformers, not a {type(model).__name__}. Use shardwise.checkpoint.save."
     )
 
 
-def _whole_weights(model: nn.Module, inner: Any) -> dict[str, Tensor]:
-    """Without those that transformers ties anew, or ignores."""
-    state = read_model(model, None, StateDictOptions())
-    tied = {copy for copy, original in inner.all_tied_weights_keys.items() if state.get(copy) is state.get(original)}
-    left_out = tied | set(inner._keys_to_ignore_on_save or ())
-    if blank := [name for name, tensor in state.items() if _torch.local_of(tensor).is_meta]:
-        raise ValueError(f"'{blank[0]}' is on the meta device, so it has no values to save.")
-    return {name: _whole(tensor) for name, tensor in state.items() if name not in left_out}
+def _is_peft(model: nn.Module) -> bool:
+    return "peft" in sys.modules and isinstance(model, sys.modules["peft"].PeftModel)
+
+
+def _save_whole(
+    party: Party, model: Any, state: dict[str, Tensor], folder: Path, dtype: torch.dtype | None, progress: Progress
+) -> None:
+    ties = model.all_tied_weights_keys
+    untied = any(state.get(name) is not state.get(original) for name, original in ties.items())
+    left_out = {*(() if untied else ties), *(model._keys_to_ignore_on_save or ())}
+    weights = {name: _whole(tensor) for name, tensor in state.items() if name not in left_out}
+    write_weights(party, revert_weight_conversion(model, weights), folder, dtype, progress)
+    party.attempt_on_first(lambda: _write_by_way_of_drafts(folder, partial(_write_configs, model, dtype, untied)))
 
 
 def _whole(tensor: Tensor) -> Tensor:
@@ -96,15 +123,33 @@ def _whole(tensor: Tensor) -> Tensor:
     return deferred(partial(whole_of, tensor), tensor.shape, tensor.dtype, _torch.local_of(tensor).device)
 
 
-def _write_configs(model: Any, folder: Path, dtype: torch.dtype | None) -> None:
+def _write_configs(model: Any, dtype: torch.dtype | None, untied: bool, folder: Path) -> None:
     config = copy.deepcopy(model.config)
     config.architectures = [getattr(model, "_plain_class", type(model)).__name__]
     for each in (config, *filter(None, (getattr(config, key, None) for key in config.sub_configs))):
         each.dtype = dtype or model.dtype
-    with tempfile.TemporaryDirectory() as drafts:
-        config.save_pretrained(drafts)
-        if model.can_generate():
-            model.generation_config.save_pretrained(drafts)
-        for path in Path(drafts).iterdir():
-            with replacing(folder / path.name) as draft:
-                draft.write_bytes(path.read_bytes())
+        if untied and _can_untie(each):
+            each.tie_word_embeddings = False
+    config.save_pretrained(folder)
+    if model.can_generate():
+        model.generation_config.save_pretrained(folder)
+
+
+def _can_untie(config: Any) -> bool:
+    """T5's config reads the flag as something else. Transformers still leaves apart stored weights that differ."""
+    return not type(config).from_dict({**config.to_dict(), "tie_word_embeddings": False}).tie_word_embeddings
+
+
+def _write_by_way_of_drafts(folder: Path, write: Callable[[Path], None]) -> int:
+    """Each earlier file stays whole until the new one replaces it. Gives the bytes written."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder, suffix=".unfinished") as drafts:
+        if (card := folder / "README.md").is_file():
+            shutil.copy(card, drafts)  # PEFT adds to it
+        write(Path(drafts))
+        files = {path: path.stat().st_size for path in Path(drafts).rglob("*") if path.is_file()}
+        for path in files:
+            (target := folder / path.relative_to(drafts)).parent.mkdir(exist_ok=True)
+            with replacing(target) as draft:
+                path.rename(draft)
+    return sum(files.values())
