@@ -15,9 +15,10 @@ from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from shardwise import fully_shard, replicate
+from shardwise import FSDPModule, fully_shard, replicate
 
 RANKS = 3
+LOSSES = ["output", "two forwards", "two backwards", "side only", "penalty", "reads a weight"]
 places = st.integers(0, 30)  # taken modulo the number of modules or children
 
 
@@ -26,6 +27,7 @@ def nodes(children):
         {
             "unit": st.sampled_from(["shard", "none", "keep", "replicate"]),
             "children": children,
+            "lists_children": st.sampled_from([False, False, True]),  # as one unit, whatever their own choice
             "routes": st.lists(st.lists(places, max_size=3), min_size=RANKS, max_size=RANKS),
             "call": st.sampled_from(["plainly", "in place", "in a dict", "recomputed", "for its side loss"]),
             "reads": st.none() | places,  # another module's weight
@@ -44,7 +46,7 @@ programs = st.fixed_dictionaries(
                 {
                     "frozen": st.sets(places, max_size=3),
                     "syncs": st.lists(st.booleans(), max_size=2),  # of the backwards before the last
-                    "loss": st.sampled_from(["output", "two forwards", "side only", "penalty", "reads a weight"]),
+                    "loss": st.sampled_from(LOSSES),
                     "evaluates": st.sampled_from([None, torch.no_grad, torch.inference_mode]),
                 }
             ),
@@ -107,6 +109,10 @@ def loss_of(kind, net, step, rank):
     match kind:
         case "two forwards":
             return loss + net(output, Run(net, rank)).sin().mean()
+        case "two backwards" if torch.is_grad_enabled():  # the first forward's comes first
+            later = net(x.detach().requires_grad_(), Run(net, rank)).sin().mean()
+            (loss / (1 if isinstance(net, FSDPModule) else RANKS)).backward()
+            return later
         case "side only":
             return sum(run.side_losses) if run.side_losses else loss
         case "penalty" if torch.is_grad_enabled():
@@ -123,7 +129,12 @@ def run_program(tree, ties, steps):
     for net in nets:
         for first, second in ties:
             Run(net, 0).node(first).linear.weight = Run(net, 0).node(second).linear.weight
+    listed = {child for node in nodes_of(model) if node.spec["lists_children"] for child in node.inner}
     for node in reversed(nodes_of(model)):
+        if node.spec["lists_children"] and node.inner:
+            fully_shard(list(node.inner))
+        if node in listed:
+            continue
         if node.spec["unit"] == "replicate":
             replicate(node, bucket_cap_mb=1e-4)
         elif node.spec["unit"] != "none" or node is model:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from shardwise.errors import ShardwiseError as ShardwiseError
     from shardwise.launcher import launch as launch
     from shardwise.optim import clip_grad_norm_ as clip_grad_norm_
+    from shardwise.policies import AutoOffloadPolicy as AutoOffloadPolicy
     from shardwise.policies import CPUOffloadPolicy as CPUOffloadPolicy
     from shardwise.policies import DataParallelMeshDims as DataParallelMeshDims
     from shardwise.policies import MixedPrecisionPolicy as MixedPrecisionPolicy
@@ -67,7 +68,13 @@ _NAMES_BY_MODULE = {
     "errors": ["RankError", "ShardwiseError"],
     "launcher": ["launch"],
     "optim": ["clip_grad_norm_"],
-    "policies": ["CPUOffloadPolicy", "DataParallelMeshDims", "MixedPrecisionPolicy", "OffloadPolicy"],
+    "policies": [
+        "AutoOffloadPolicy",
+        "CPUOffloadPolicy",
+        "DataParallelMeshDims",
+        "MixedPrecisionPolicy",
+        "OffloadPolicy",
+    ],
     "pretrained": ["from_pretrained", "save_pretrained"],
     "step": ["DataParallel", "compile"],
     "wrapper": [

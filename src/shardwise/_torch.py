@@ -200,7 +200,7 @@ def wrap(local: Tensor, spec: Spec) -> DTensor:
 
 
 def wrap_as_parameter(local: Tensor, spec: Spec, requires_grad: bool) -> Any:
-    parameter = wrap(local.detach(), spec).requires_grad_(requires_grad)
+    parameter = wrap(local, spec).requires_grad_(requires_grad)
     pass_as_parameter(parameter)
     return parameter
 
@@ -214,7 +214,8 @@ def local_of(tensor: Tensor) -> Tensor:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
-local_of_dtensor: Callable[[Tensor], Tensor] = attrgetter("_local_tensor")  # for `map`, with no Python frame
+LOCAL_ATTRIBUTE = "_local_tensor"
+local_of_dtensor: Callable[[Tensor], Tensor] = attrgetter(LOCAL_ATTRIBUTE)  # for `map`, with no Python frame
 mesh_of_dtensor: Callable[[Tensor], DeviceMesh] = attrgetter("_spec.mesh")
 
 
@@ -253,10 +254,13 @@ default_store = distributed_c10d._get_default_store
 def own_store() -> dist.Store:
     """The job's store, for another thread. Over TCP it has its own connection, since one serves a call at a time."""
     store: Any = default_store()
-    inner = store
-    while isinstance(inner, dist.PrefixStore):
-        inner = inner.underlying_store
-    return store.clone() if isinstance(inner, dist.TCPStore) else store
+    return store.clone() if isinstance(innermost_store(store), dist.TCPStore) else store
+
+
+def innermost_store(store: Any) -> Any:
+    while isinstance(store, dist.PrefixStore):
+        store = store.underlying_store
+    return store
 
 
 def backend_name(group: ProcessGroup, device: torch.device) -> str:

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
+from shardwise.sizes import parse_bytes
+
 
 @dataclass(frozen=True)
 class MixedPrecisionPolicy:
@@ -30,6 +32,22 @@ class CPUOffloadPolicy(OffloadPolicy):
 
     pin_memory: bool = True
     """Page-lock the shards for faster copies. Skipped when there is no accelerator."""
+
+
+@dataclass(frozen=True)
+class AutoOffloadPolicy(OffloadPolicy):
+    """Keep on the GPU all the shards, gradients and optimizer state that fit, and the rest in host memory."""
+
+    gpu_memory: int | str | None = None
+    """The most that this rank's tensors may take, in bytes or such as "40GB". None means what is free."""
+
+    def __post_init__(self) -> None:
+        if self.gpu_memory is not None:
+            parse_bytes(self.gpu_memory)
+
+    @property
+    def budget(self) -> int | None:
+        return None if self.gpu_memory is None else parse_bytes(self.gpu_memory)
 
 
 @dataclass(frozen=True)

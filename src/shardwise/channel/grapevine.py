@@ -17,6 +17,8 @@ from typing import Any
 import psutil
 import torch.distributed as dist
 
+from shardwise import _torch
+
 BRANCHES = 16
 PATIENCE_SECONDS = 1.0
 
@@ -123,8 +125,7 @@ class Grapevine:
 
 def _own_address(store: Any) -> tuple[socket.AddressFamily, str]:
     """Loopback on one host. Otherwise that of gloo's interface, or the one by which this host reaches the store."""
-    while isinstance(store, dist.PrefixStore):
-        store = store.underlying_store
+    store = _torch.innermost_store(store)
     is_one_host = os.environ.get("LOCAL_WORLD_SIZE", "?") == os.environ.get("WORLD_SIZE")
     named = psutil.net_if_addrs().get(os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0], ())
     if not is_one_host and (address := next((at.address for at in named if at.family == socket.AF_INET), None)):

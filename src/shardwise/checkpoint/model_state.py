@@ -13,6 +13,7 @@ from shardwise.checkpoint.names import listed, plain_name, prefixes_of
 from shardwise.checkpoint.values import StateDictOptions, fetch_all, placed_like
 from shardwise.engine.claiming import managed_parameters_of
 from shardwise.mesh import default_mesh, device_of
+from shardwise.offload import Residence
 
 
 def read_model(model: nn.Module, submodules: Collection[nn.Module] | None, options: StateDictOptions) -> dict[str, Any]:
@@ -66,11 +67,12 @@ def _give_memory(model: nn.Module, tensors: list[Tensor]) -> None:
     if not tensors:
         return
     managed = (parameter for module in model.modules() for parameter in managed_parameters_of(module).values())
-    homes = {id(parameter.sharded): parameter.unit.rest_device for parameter in managed}
+    homes = {id(parameter.sharded): parameter.unit.residence for parameter in managed}
     meshes = (parameter.device_mesh for parameter in model.parameters() if isinstance(parameter, DTensor))
     device = device_of(next(meshes, None) or default_mesh())
     for tensor in {id(tensor): tensor for tensor in tensors}.values():
-        real = torch.empty_like(_torch.local_of(tensor), device=homes.get(id(tensor), device))
+        home = homes.get(id(tensor)) or Residence(device)
+        real = home.settle(torch.empty_like(_torch.local_of(tensor), device=home.device))
         if isinstance(tensor, DTensor):
             real = _torch.wrap(real, _torch.spec_of(tensor)).requires_grad_(tensor.requires_grad)
         elif isinstance(tensor, nn.Parameter):

@@ -12,6 +12,7 @@ from torch.optim import Optimizer
 from shardwise import _torch
 from shardwise.checkpoint.names import listed, parameter_names
 from shardwise.checkpoint.values import fetch_all, placed_like
+from shardwise.offload import placed_beside
 from shardwise.parts import copy_to
 
 State = dict[str, Any]  # with the keys "state" and "param_groups"
@@ -117,7 +118,10 @@ def first_state(optimizer: Optimizer, group: dict[str, Any], parameter: Tensor) 
     settings.update({"weight_decay": 0.0} if "weight_decay" in group else {}, params=[stand_in])
     vars(twin).update(vars(optimizer), **hooks, state=defaultdict(_FirstValues), param_groups=[settings], skipper=None)
     type(optimizer).step(twin)
-    return twin.state[stand_in].first
+    first = twin.state[stand_in].first
+    return {
+        key: placed_beside(value, parameter) if isinstance(value, Tensor) else value for key, value in first.items()
+    }
 
 
 class _FirstValues(dict):
@@ -146,5 +150,5 @@ def fitted_state(
         value = placed_like(value, target)
         on_host = key == "step" and not (group.get("fused") or group.get("capturable"))
         device = "cpu" if on_host else _torch.local_of(parameter).device
-        fitted[key] = copy_to(value, device)
+        fitted[key] = placed_beside(copy_to(value, device), parameter)
     return fitted

@@ -208,6 +208,9 @@ class Agreement:
 
     def _act_alone(self, gathers: Sequence[Gather], readies: Sequence[Ready]) -> None:
         self._digest = hash((self._digest, *gathers, *readies)) % 2**32  # integers hash alike in every process
+        self._serve(gathers, readies)
+
+    def _serve(self, gathers: Sequence[Gather], readies: Sequence[Ready]) -> None:
         for gather in gathers:
             self._server.gather(*gather)
         for ready in readies:
@@ -217,7 +220,9 @@ class Agreement:
     def _act(self, messages: list[Message]) -> None:
         size, alike = len(self.channel.ranks), len(messages) == 1
         if alike and messages[0].op == Op.WORK and not self._ready:  # the usual round
-            return self._act_as_one(messages[0])
+            _, nearby, sync, wanted_bucket, ready, used = messages[0]
+            gathers = [Gather(wanted_bucket, bool(nearby))] if wanted_bucket else ()
+            return self._serve(gathers, [Ready(ready, Sync(sync), used)] if ready else ())
         wanted = [message for message in messages if message.op == Op.WORK and message.gather]
         buckets = dict.fromkeys(message.gather for message in wanted)
         from_nearby = len(buckets) == 1 and sum(message.from_nearby for message in wanted) == len(messages)
@@ -233,12 +238,6 @@ class Agreement:
             if len(ranks | self._ended) == size:
                 del self._ready[bucket]
                 self._server.reduce(bucket, Sync(self._syncs[bucket][0]), used)
-
-    def _act_as_one(self, message: Message) -> None:
-        if message.gather:
-            self._server.gather(message.gather, bool(message.from_nearby))
-        if message.ready and message.sync != Sync.NOWHERE:
-            self._server.reduce(message.ready, Sync(message.sync), message.used)
 
     def _note_ready(self, message: Message, senders: Sequence[int]) -> None:
         sync, first = self._syncs.setdefault(message.ready, (message.sync, senders[0]))

@@ -70,7 +70,9 @@ class Bucket:
         self._shards = [parameter.sharded for parameter in parameters]
         self._locals = [_torch.local_of(shard) for shard in self._shards]
         nearby = unit.nearby_size if mesh == unit.mesh else None
-        spec = WeightsSpec([parameter.layout for parameter in parameters], dtype, unit.device, nearby)
+        spec = WeightsSpec(
+            [parameter.layout for parameter in parameters], dtype, unit.device, nearby, unit.residence.supply
+        )
         self.weights = transport.bind(self._locals, spec)
         self.storage_ids = {_torch.storage_id(full) for full in self.weights.full}
         self._addresses = [local.data_ptr() for local in self._locals]
@@ -89,7 +91,7 @@ class Bucket:
         """Whether the modules still hold the parameters and the memory that this bucket was made for."""
         return (
             all(map(operator.is_, map(_torch.local_of, self._shards), self._locals))
-            and list(map(Tensor.data_ptr, self._locals)) == self._addresses
+            and (self.unit.residence.moves_shards or list(map(Tensor.data_ptr, self._locals)) == self._addresses)
             and all(table.get(name) is shard for table, name, shard in self._at_rest)
         )
 

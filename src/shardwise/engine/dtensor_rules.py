@@ -19,6 +19,7 @@ from shardwise import _torch
 from shardwise.channel import job_channel
 from shardwise.layout import chunk_ranges
 from shardwise.mesh import device_of, job_table
+from shardwise.offload import placed_beside
 from shardwise.parts import cuts_of, is_partial, own_part, spec_like
 
 aten = torch.ops.aten
@@ -45,6 +46,11 @@ def apply_rules_to(parameter: Any) -> None:
         ours.update({aten.fill_.Tensor: _fill_with, aten.any.default: _any, aten.select.int: _select})
         handlers[aten._amp_foreach_non_finite_check_and_unscale_.default] = _unscale  # PyTorch's knows of one mesh
         handlers.update({operator: handler for operator, handler in ours.items() if operator not in handlers})
+
+
+def offload_new_state() -> None:
+    """Optimizers make all their state at once, with `zeros_like`, and the GPU may not have room for it."""
+    _torch.dtensor_handlers().setdefault(aten.zeros_like.default, _zeros_like)
 
 
 def raise_flag_on_all_ranks(flag: Tensor, tensors: Iterable[Tensor]) -> None:
@@ -90,6 +96,14 @@ def _fill(operator: Any, args: tuple, kwargs: dict) -> Any:
         whole = operator(local.new_empty(tensor.shape), *args[1:], **kwargs)
         local.copy_(own_part(whole, _torch.spec_of(tensor)))
     return tensor
+
+
+def _zeros_like(operator: Any, args: tuple, kwargs: dict) -> Any:
+    (tensor,) = args
+    if not _is_ours(tensor):
+        return _by_default_rules(operator, args, kwargs)
+    zeros = operator(_torch.local_of(tensor), **kwargs)
+    return placed_beside(_torch.wrap(zeros, spec_like(tensor, zeros.dtype)), tensor)
 
 
 def _any(operator: Any, args: tuple, kwargs: dict) -> Any:

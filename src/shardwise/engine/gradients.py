@@ -104,7 +104,7 @@ class GradientStore:
 
     def deliver(self, shards: dict[int, Tensor]) -> None:
         """Add reduced gradients to `.grad` and run the parameters' hooks."""
-        totals, terms, receivers = [], [], []
+        new, totals, terms, receivers = {}, [], [], []
         for index, shard in shards.items():
             parameter = self._parameters[index]
             sharded = parameter.sharded
@@ -112,23 +112,28 @@ class GradientStore:
                 continue
             receivers.append(sharded)
             if (total := sharded.grad) is None:
-                sharded.grad = _torch.wrap(shard, parameter.spec)
+                new[parameter] = shard
             else:
                 totals.append(_torch.local_of(total))
                 terms.append(shard)
+        residence = self._unit.residence
+        if new:
+            residence.keep_gradients([*new], [*new.values()])
         if totals:
-            _torch.foreach_add_(totals, terms)
-        run_deferred_hooks(receivers)
+            residence.add_gradients(totals, terms)
+        if any(map(_torch.post_accumulate_hooks, receivers)):
+            residence.flush()
+            run_deferred_hooks(receivers)
 
     def _as_stored(self, shards: list[Tensor], packing: Packing) -> list[Tensor]:
-        """After the user's hook, in the parameters' own type and on their device."""
-        hook, dtype, device = self._unit.options.all_reduce_hook, self._stored_dtype, self._unit.rest_device
-        if hook is None and shards[0].dtype == dtype and not self._unit.offloads:
+        """After the user's hook, in the parameters' own type."""
+        hook, dtype = self._unit.options.all_reduce_hook, self._stored_dtype
+        if hook is None and shards[0].dtype == dtype:
             return shards
         row = torch.cat([shard.reshape(-1) for shard in shards])
         if hook:
             hook(row)
-        return packing.shards_in(row.to(device, dtype))
+        return packing.shards_in(row.to(dtype))
 
     def _zeros(self, index: int) -> Tensor:
         return torch.zeros(self._parameters[index].layout.shape, dtype=self._compute_dtype, device=self._unit.device)

@@ -39,7 +39,10 @@ def call_gathered(unit: Unit, function: Callable[..., Any], args: tuple, kwargs:
 
 @_torch.never_compile
 def _enter(unit: Unit, args: tuple, kwargs: dict[str, Any]) -> tuple[_Entry, tuple, dict[str, Any]]:
-    schedule = schedule_for(tree_for_forward(unit))
+    schedule = schedule_for(tree := tree_for_forward(unit))
+    if tree.offloads and schedule.calls.current is None and _torch.current_backward_id() == -1:
+        for residence in tree.offloads:
+            residence.announce(find_tensors([args, kwargs]))
     entry = _Entry(schedule, *schedule.enter_forward(unit), [], [])
     dtype = unit.precision.param_dtype if unit.precision.cast_forward_inputs else None
     moves = entry.is_root_call and unit.device.type != "cpu"

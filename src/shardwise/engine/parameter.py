@@ -45,7 +45,7 @@ class ManagedParameter:
         rest_mesh, placements = self._place(original, dim)
         self.spec = _torch.make_spec(rest_mesh, placements, original.shape, original.dtype)
         part = self.layout.shard_of(whole, self.mesh.shard_rank)
-        shard = torch.empty(part.shape, dtype=part.dtype, device="meta" if part.is_meta else unit.rest_device)
+        shard = torch.empty(part.shape, dtype=part.dtype, device="meta" if part.is_meta else unit.residence.device)
         self.sharded = _torch.wrap_as_parameter(self._at_rest(shard.copy_(part)), self.spec, original.requires_grad)
         self.sharded.__dict__.update(original.__dict__)
         apply_rules_to(self)
@@ -135,11 +135,7 @@ class ManagedParameter:
         )
 
     def _at_rest(self, local: Tensor) -> Tensor:
-        if self.unit.offloads and not local.is_meta:
-            local = local.cpu()
-            if self.unit.pins and local.numel():
-                local = local.pin_memory()
-        return local.contiguous()
+        return local.contiguous() if local.is_meta else self.unit.residence.settle(local.contiguous())
 
 
 def _describe(value: Any) -> str:

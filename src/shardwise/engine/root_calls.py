@@ -22,6 +22,7 @@ from shardwise.engine.tree import Tree, tree_of
 from shardwise.engine.unit import Unit, Use
 from shardwise.errors import ShardwiseError
 from shardwise.mesh import is_capturing
+from shardwise.offload import Residence
 from shardwise.settings import Settings
 from shardwise.transport import Route
 
@@ -91,6 +92,9 @@ class RootCalls:
         """Put the gathered weights of `units` on their modules, prefetch `upcoming`, and offer `finished`."""
         needs = [needed for unit in upcoming for needed in unit.needs if needed.tree in call.trees]
         call.offered.update(finished)
+        for tree in call.trees:
+            for residence in tree.offloads:
+                residence.reach_unit(call.is_backward or bool(call.runs))
         self._traffic.fetch(units, needs, finished, in_backward=bool(call.runs))
         self._traffic.expose(units)
 
@@ -104,6 +108,8 @@ class RootCalls:
             for unit in tree.units:
                 if not unit.pinned:
                     _come_to_rest(unit, call)
+        for residence in _offloads_in(call):
+            residence.end_call(call.is_backward)
 
     def abort(self) -> None:
         """Give up the current call, on all ranks, and go back to rest."""
@@ -123,6 +129,8 @@ class RootCalls:
             if not self._agreement.lost and (call.is_backward or not unit.held):
                 with contextlib.suppress(RuntimeError):
                     unit.free()
+        for residence in () if self._agreement.lost else _offloads_in(call):
+            residence.flush()
 
     def on_run_dropped(self, callback: weakref.ref) -> None:
         """The only sign that a backward raised is that autograd drops its final callback without calling it."""
@@ -184,6 +192,10 @@ class RootCalls:
         tree.shards, tree.history = [p.sharded for unit in tree.units for p in unit.parameters], None
         borrowing.register(parameter for unit in tree.units for parameter in unit.parameters)
         tree.number, tree.is_bound = tree.number or next(self._tree_numbers), True
+
+
+def _offloads_in(call: RootCall) -> dict[Residence, None]:
+    return {residence: None for tree in call.trees for residence in tree.offloads}
 
 
 def _come_to_rest(unit: Unit, call: RootCall) -> None:

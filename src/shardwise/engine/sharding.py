@@ -11,6 +11,7 @@ from torch.distributed.fsdp import OffloadPolicy as TorchOffloadPolicy
 from torch.distributed.tensor import Shard
 
 from shardwise.engine.claiming import Cut, claim
+from shardwise.engine.dtensor_rules import offload_new_state
 from shardwise.engine.module import become_unit, check_can_become_unit
 from shardwise.engine.unit import Options, Unit
 from shardwise.engine.view import ShardedState, state_of
@@ -44,7 +45,8 @@ def fully_shard(
         shard_placement_fn: Given a parameter, returns `Shard(dim)`, or None for `Shard(0)`. PyTorch's
             `ShardPlacementResult` also chooses another mesh.
         mp_policy: The types to compute and reduce in.
-        offload_policy: `CPUOffloadPolicy()` keeps the shards on the CPU.
+        offload_policy: `AutoOffloadPolicy()` moves to host memory what the GPU has no room for. `CPUOffloadPolicy()`
+            keeps the shards on the CPU.
         ignored_params: Parameters to leave as they are: not sharded, moved or averaged.
         dp_mesh_dims: For parameters that are DTensors on all of `mesh`: which of its dimensions are data-parallel.
 
@@ -59,16 +61,16 @@ def fully_shard(
     else:
         data_mesh = DataMesh.from_names(mesh, dp_mesh_dims.shard, dp_mesh_dims.replicate)
     if not isinstance(offload_policy, OffloadPolicy | TorchOffloadPolicy):
-        raise TypeError(f"offload_policy must be an OffloadPolicy or CPUOffloadPolicy, but is {offload_policy!r}.")
-    offloads = isinstance(offload_policy, CPUOffloadPolicy | TorchCPUOffloadPolicy)
+        raise TypeError(f"offload_policy must be an OffloadPolicy of some kind, but is {offload_policy!r}.")
+    if isinstance(offload_policy, TorchCPUOffloadPolicy):
+        offload_policy = CPUOffloadPolicy(offload_policy.pin_memory)
 
     unit = Unit(
         modules,
         data_mesh,
         Options(_checked_reshard_choice(reshard_after_forward, data_mesh.shard_count)),
         MixedPrecisionPolicy(*(getattr(mp_policy, field.name) for field in fields(MixedPrecisionPolicy))),
-        offloads,
-        pins=offloads and getattr(offload_policy, "pin_memory", False),
+        offload_policy,
     )
     shard_unit(unit, lambda parameter: _cut(parameter, data_mesh, shard_placement_fn), ignored_params or ())
     return module
@@ -81,6 +83,9 @@ def shard_unit(unit: Unit, cut: Cut, ignored: Collection[Any], ignored_modules: 
     claim(unit, cut, ignored, ignored_modules)
     unit.view = ShardedState(unit)
     become_unit(unit)
+    unit.residence.enroll(unit)
+    if unit.residence.moves_shards:
+        offload_new_state()
 
 
 def _outermost(modules: Collection[Any]) -> list[Any]:

@@ -78,6 +78,8 @@ class Traffic:
                     bucket.asked_in_round = agreement.posted + len(asks)
                 elif unit in units:
                     self._start_gather(bucket, False)
+                elif unit.residence.offloads:
+                    self.gather(bucket.number, False)
         if asks or finished:
             agreement.propose(asks, [self._offer(bucket) for bucket in finished])
         if self._lags:
@@ -107,7 +109,7 @@ class Traffic:
         reduction = bucket.gradients.reduce(used, Sync.EVERYWHERE, self.route, self.turn.weight, only=gradients)
         while (shards := _advance(reduction)) is None:
             pass
-        return shards
+        return {index: shard.to(bucket.unit.residence.device) for index, shard in shards.items()}
 
     def end(self) -> None:
         self.agreement.end()

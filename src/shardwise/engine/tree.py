@@ -32,6 +32,7 @@ class Tree:
         self.history: History | None = None
         self.shards: list[Tensor] = []  # as bound
         self.lends = False  # some parameter has been read outside its unit
+        self.offloads = list(dict.fromkeys(unit.residence for unit in units if unit.residence.offloads))
         self._trained: list[bool] = []
         meshes = dict.fromkeys([unit.mesh for unit in units] + [p.mesh for unit in units for p in unit.parameters])
         self.mesh = max(meshes, key=lambda mesh: mesh.mesh.size())  # its ranks agree on the schedule
@@ -153,7 +154,7 @@ def _check_devices(unit: Unit) -> None:
             "Call model.to_empty(device=...), then load or initialize the weights."
         )
     for name, device in devices.items():
-        if device != unit.rest_device:
+        if device != unit.residence.device:
             raise ShardwiseError(
                 f"Rank {dist.get_rank()}: '{name}' is on {device}, but its mesh computes on {unit.device}. "
                 "Move the model back, or shard it with CPUOffloadPolicy."

@@ -5,13 +5,13 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor, nn
 
 from shardwise.engine.agreement import Sync
 from shardwise.engine.parameter import Exposure, ManagedParameter, Site
 from shardwise.mesh import DataMesh, device_of
-from shardwise.policies import MixedPrecisionPolicy
+from shardwise.offload import residence_for
+from shardwise.policies import MixedPrecisionPolicy, OffloadPolicy
 
 if TYPE_CHECKING:
     from shardwise.engine.bucket import Bucket
@@ -54,13 +54,10 @@ class Unit:
         mesh: DataMesh,
         options: Options,
         precision: MixedPrecisionPolicy,
-        offloads: bool = False,
-        pins: bool = False,
+        offload: OffloadPolicy = OffloadPolicy(),
     ) -> None:
         self.modules, self.mesh, self.options, self.precision = list(modules), mesh, options, precision
-        self.device = device_of(mesh.mesh)
-        self.offloads, self.pins = offloads, pins and self.device.type != "cpu"
-        self.rest_device = torch.device("cpu") if offloads else self.device
+        self.device, self._offload = device_of(mesh.mesh), offload
         self.managed_modules: list[nn.Module] = []
         self.parameters: list[ManagedParameter] = []
         self.ignored_sites: list[Site] = []
@@ -70,6 +67,7 @@ class Unit:
 
     def _start_afresh(self) -> None:
         self.name = type(self.modules[0]).__name__
+        self.residence = residence_for(self._offload, self.device)
         self.is_root: bool | None = None
         self.module_fqn: str | None = None
         self.tree: Tree | None = None
@@ -136,7 +134,10 @@ class Unit:
 
     def __getstate__(self) -> dict[str, Any]:
         """A copy has its own shards and binds at its own first forward."""
-        return {**self.__dict__, "tree": None, "buckets": [], "next_in_forward": None, "next_in_backward": None}
+        return {
+            **self.__dict__,
+            **dict.fromkeys(("tree", "buckets", "residence", "next_in_forward", "next_in_backward")),
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state)

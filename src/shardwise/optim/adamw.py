@@ -1,6 +1,7 @@
 """AdamW without DTensor's cost per operator."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -9,6 +10,8 @@ from torch.distributed.tensor import DTensor
 from torch.optim.adam import adam
 
 from shardwise import _torch
+from shardwise.offload import any_leases, check_optimizer_fits, local_or_norm, placed_beside
+from shardwise.optim.sharing import Row, update_on_both
 from shardwise.optim.skipping import Skipper
 
 MAX_SKIPPED_STEPS = 10
@@ -20,7 +23,7 @@ class _Work(NamedTuple):
 
     group: dict[str, Any]
     parameters: list[Tensor]
-    rows: list[tuple]  # a local weight, its gradient, its moments and its step
+    rows: list[Row]
     idle_steps: list[Tensor]  # of the parameters of which this rank has no part
     is_fused: bool | None
 
@@ -34,11 +37,14 @@ class AdamW(torch.optim.AdamW):
     in a row raise; None turns the check off.
     """
 
+    is_fused_by_default = True
+
     def __init__(self, *args: Any, max_skipped_steps: int | None = MAX_SKIPPED_STEPS, **kwargs: Any) -> None:
         if max_skipped_steps is not None and (type(max_skipped_steps) is not int or max_skipped_steps < 0):
             raise ValueError(f"max_skipped_steps must be a count or None, but is {max_skipped_steps!r}.")
         super().__init__(*args, **kwargs)
         self.skipper = None if max_skipped_steps is None else Skipper(max_skipped_steps)
+        check_optimizer_fits(self)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "skipper": self.skipper and Skipper(self.skipper.most_in_a_row)}
@@ -51,17 +57,24 @@ class AdamW(torch.optim.AdamW):
         if self.defaults["differentiable"]:
             raise ValueError("shardwise.optim.AdamW cannot be differentiated through; use torch.optim.AdamW for that.")
         with torch.no_grad():
+            stand_ins = self._offloaded_norms()  # before they are touched
             works = [work for group in self.param_groups if (work := self._prepare(group))]
             found_inf = getattr(self, "found_inf", None)  # this and grad_scale are set by GradScaler
             if works and found_inf is None and self.skipper is not None:
                 parameters = [parameter for work in works for parameter in work.parameters]
-                gradients = [row[1] for work in works for row in work.rows]
+                gradients = stand_ins or [row[1] for work in works for row in work.rows]
                 found_inf = self.skipper.check(parameters, gradients, all(work.is_fused for work in works))
                 if found_inf.is_cpu:
                     works, found_inf = [] if found_inf else works, None
             for work in works:
                 self._update(work, found_inf)
         return loss
+
+    def _offloaded_norms(self) -> list[Tensor] | None:
+        if not any_leases():
+            return None
+        gradients = (parameter.grad for group in self.param_groups for parameter in group["params"])
+        return [local_or_norm(gradient) for gradient in gradients if gradient is not None]
 
     def _prepare(self, group: dict[str, Any]) -> _Work | None:
         pairs = [(parameter, gradient) for parameter in group["params"] if (gradient := parameter.grad) is not None]
@@ -88,12 +101,17 @@ class AdamW(torch.optim.AdamW):
     def _update(self, work: _Work, found_inf: Tensor | None) -> None:
         for step in work.idle_steps:
             step += 1 if found_inf is None else 1 - found_inf.to(step.device).view(())
-        if not work.rows:
+        settings = work.group["lr"], *work.group["betas"], getattr(self, "grad_scale", None)
+        if work.is_fused and not any(isinstance(setting, Tensor) for setting in settings):
+            update_on_both(work.rows, found_inf, partial(self._run_kernel, work))
+        else:
+            self._run_kernel(work, work.rows, found_inf)
+
+    def _run_kernel(self, work: _Work, rows: list[Row], found_inf: Tensor | None) -> None:
+        if not rows:
             return
-        group, (weights, gradients, averages, squares, peaks, steps) = (
-            work.group,
-            map(list, zip(*work.rows, strict=True)),
-        )
+        group = work.group
+        weights, gradients, averages, squares, peaks, steps = map(list, zip(*rows, strict=True))
         adam(
             weights,
             gradients,
@@ -116,7 +134,7 @@ class AdamW(torch.optim.AdamW):
         state = self.state[parameter]
         state["step"] = torch.zeros((), dtype=torch.float32, device="cpu")
         for name in ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 2 + amsgrad]:
-            zeros = torch.zeros_like(_torch.local_of(parameter))
+            zeros = placed_beside(torch.zeros_like(_torch.local_of(parameter)), parameter)
             state[name] = _torch.wrap(zeros, _torch.spec_of(parameter)) if isinstance(parameter, DTensor) else zeros
         return state
 

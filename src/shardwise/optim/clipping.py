@@ -1,7 +1,7 @@
 """Clipping by the norm of the whole gradient."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor, Replicate
 
 from shardwise import _torch
 from shardwise.mesh import device_of
+from shardwise.offload import any_leases, local_or_norm
 
 
 @torch.no_grad()
@@ -29,7 +30,9 @@ def clip_grad_norm_(
     norm_type = float(norm_type)
     if not norm_type > 0:
         raise ValueError(f"norm_type must be positive or inf, but is {norm_type}.")
-    kinds = _local_gradients_by_kind([parameters] if isinstance(parameters, Tensor) else parameters)
+    parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+    has_stand_ins = norm_type == 2 and any_leases()
+    kinds = _local_gradients_by_kind(parameters, local_or_norm if has_stand_ins else _torch.local_of)
     if not kinds:
         return torch.tensor(0.0)
     norms = [_norm(gradients, mesh, dims, norm_type) for (mesh, dims, _, _), gradients in kinds.items()]
@@ -39,12 +42,14 @@ def clip_grad_norm_(
     factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
     if factor.is_cpu and factor == 1:  # on the CPU, looking is free and saves a pass over memory
         return total
-    for gradients in kinds.values():
+    for gradients in (_local_gradients_by_kind(parameters, _torch.local_of) if has_stand_ins else kinds).values():
         _torch.foreach_mul_(gradients, factor.to(gradients[0].device))
     return total
 
 
-def _local_gradients_by_kind(parameters: Iterable[Tensor]) -> dict[tuple, list[Tensor]]:
+def _local_gradients_by_kind(
+    parameters: list[Tensor], local_of: Callable[[Tensor], Tensor]
+) -> dict[tuple, list[Tensor]]:
     """Keyed by mesh, the mesh dimensions that split them, device and type."""
     kinds = defaultdict(list)
     for parameter in parameters:
@@ -57,7 +62,7 @@ def _local_gradients_by_kind(parameters: Iterable[Tensor]) -> dict[tuple, list[T
                 gradient = parameter.grad = gradient.redistribute(placements=summed)
             mesh = gradient.device_mesh
             dims = [dim for dim, placement in enumerate(gradient.placements) if not placement.is_replicate()]
-        local = _torch.local_of(gradient)
+        local = local_of(gradient)
         kinds[mesh, tuple(dims), local.device, local.dtype].append(local)
     return kinds
 

@@ -38,7 +38,7 @@ def obstacle_to_graphs(subjects: Subjects, wanted: bool) -> str | None:
     backends = {_torch.backend_name(group, device) for group in groups if group.size() > 1} - {"nccl", "fake"}
     if device.type == "cuda" and backends:
         return f"collectives over {backends.pop()} cannot be captured"
-    return "the optimizer is offloaded to the CPU" if any(unit.offloads for unit in subjects.units) else None
+    return "the model is offloaded" if any(unit.residence.offloads for unit in subjects.units) else None
 
 
 class Replayer:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from shardwise.layout import Layout
+from shardwise.transport.lanes import Lane
 from shardwise.transport.packing import Packing
 
 Pending = Callable[[], list[Tensor]]  # call it once to wait for the result
@@ -24,6 +25,14 @@ class Route(IntEnum):
 
 
 @dataclass(frozen=True)
+class Supply:
+    """How to read shards that are offloaded."""
+
+    locate: Callable[[Sequence[Tensor]], list[Tensor]]  # as CPU tensors, those that are in host memory now
+    lane: Lane
+
+
+@dataclass(frozen=True)
 class WeightsSpec:
     """How a list of shards is put together for computing."""
 
@@ -31,6 +40,7 @@ class WeightsSpec:
     dtype: torch.dtype
     device: torch.device
     nearby: int | None = None  # the size of the groups that keep a copy between forward and backward
+    supply: Supply | None = None
 
 
 class Weights(Protocol):

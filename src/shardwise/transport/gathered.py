@@ -13,6 +13,7 @@ from shardwise.transport.arena import Arena, alias
 from shardwise.transport.base import Route, WeightsSpec
 from shardwise.transport.lanes import Lane
 from shardwise.transport.packing import Packing
+from shardwise.transport.supplied import any_elsewhere, copy_in
 from shardwise.transport.wires import Rows, Wait, Wire
 
 # Copying between strided tensors moves one element per thread, so wide elements are several times quicker.
@@ -31,25 +32,28 @@ class GatheredWeights:
         unpacked_counts: Mapping[Route, int],
         nearby: Wire | None,
     ) -> None:
-        self._nearby_wire, self._lanes = nearby, lanes
+        self._shards, self._supply, self._nearby_wire, self._lanes = list(shards), spec.supply, nearby, lanes
         self._wait: Wait | None = None
         self._kept: Tensor | None = None
         self._arena = Arena([cut.padded_numel for cut in spec.layouts], spec.dtype, spec.device, spec.nearby or 1)
         parts = self._arena.parts
         self.full = [alias(part[: cut.numel].view(cut.shape)) for part, cut in zip(parts, spec.layouts, strict=True)]
-        plans = {count: _Plan(shards, self._arena, spec, wire, count) for count in set(unpacked_counts.values())}
+        plans = {count: _Plan(self._arena, spec, wire, count) for count in set(unpacked_counts.values())}
         self._plans = {route: plans[count] for route, count in unpacked_counts.items()}
         self._arena.free()
 
     def start(self, route: Route = Route.FEW_COPIES) -> None:
         self.wait()
-        if route is not Route.FEW_CALLS:
+        sources = self._shards if self._supply is None else self._supply.locate(self._shards)
+        is_slow = self._supply is not None and any_elsewhere(sources, self._arena.flat)
+        if route is not Route.FEW_CALLS or is_slow:
             self._arena.allocate()  # here, so that on a GPU it shares the activations' pool and not the side stream's
         kept, self._kept = self._kept, None
         if route is Route.NEARBY and self._nearby_wire and kept is not None:
             self._wait = self._lanes[route].run(partial(self._gather_from_nearby, self._nearby_wire, kept))
         else:
-            self._wait = self._lanes[route].run((self._plans.get(route) or self._plans[Route.FEW_COPIES]).start)
+            plan = self._plans.get(route) or self._plans[Route.FEW_COPIES]
+            self._wait = self._lanes[Route.FEW_COPIES if is_slow else route].run(partial(plan.start, sources))
 
     def wait(self) -> None:
         if self._wait is not None:
@@ -71,8 +75,9 @@ class GatheredWeights:
 class _Plan:
     """The first `count` tensors are gathered in place, in `arena`; the rest pass through one staging buffer."""
 
-    def __init__(self, shards: Sequence[Tensor], arena: Arena, spec: WeightsSpec, wire: Wire, count: int) -> None:
-        self._shards, self._wire, rank = list(shards), wire, wire.group.rank()
+    def __init__(self, arena: Arena, spec: WeightsSpec, wire: Wire, count: int) -> None:
+        self._wire, rank = wire, wire.group.rank()
+        self._copy_in = _torch.foreach_copy_ if spec.supply is None else copy_in
         self._arena, self._any_in_place, parts = arena, count > 0, arena.parts
         self._buffers = [Rows(part, wire.group) for part in parts[:count]]
         self._my_places = [spec.layouts[index].shard_in(rows.mine, rank) for index, rows in enumerate(self._buffers)]
@@ -87,11 +92,11 @@ class _Plan:
         self._unpacked, self._packed = [target for target, _ in copies], [source for _, source in copies]
         self._staging.free()
 
-    def start(self) -> Wait:
+    def start(self, shards: list[Tensor]) -> Wait:
         if self._any_in_place:
             self._arena.allocate()
         self._staging.allocate()
-        _torch.foreach_copy_(self._my_places, self._shards)
+        self._copy_in(self._my_places, shards)
         return partial(self._finish, self._wire.all_gather(self._buffers) if self._buffers else lambda: None)
 
     def _finish(self, arrive: Wait) -> None:

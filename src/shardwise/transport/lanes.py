@@ -16,6 +16,15 @@ class Lane:
         """Returns what to call, once, when the result is needed."""
         return start()
 
+    def queue(self, work: Callable[[], object]) -> Callable[[], None]:
+        """As `run`, for work that has no second half."""
+
+        def start() -> Callable[[], None]:
+            work()
+            return lambda: None
+
+        return self.run(start)
+
 
 class SideStream(Lane):
     """All of it is queued at once on a GPU stream of its own, beside the arithmetic.

@@ -8,6 +8,7 @@ from shardwise import _torch
 from shardwise.transport.base import Pending, Route, Weights, WeightsSpec
 from shardwise.transport.mapped import MappedWeights
 from shardwise.transport.packing import Packing, owned
+from shardwise.transport.supplied import SuppliedWeights
 
 
 class LocalTransport:
@@ -16,6 +17,8 @@ class LocalTransport:
     name, rank, size = "local", 0, 1
 
     def bind(self, shards: Sequence[Tensor], spec: WeightsSpec) -> Weights:
+        if spec.supply is not None:
+            return SuppliedWeights(shards, spec, spec.supply)
         return MappedWeights([shard.view(-1) for shard in shards], spec)
 
     def reduce(self, gradients: Sequence[Tensor], packing: Packing, scale: float, route: Route) -> Pending:

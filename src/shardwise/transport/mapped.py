@@ -10,14 +10,14 @@ from shardwise.transport.base import Route, WeightsSpec
 
 
 class MappedWeights:
-    """Uses the shards where they lie; copies only those that need another type, device or order."""
+    """Uses the shards where they lie; copies only those that need another type or order."""
 
     needs_peers = False
 
     def __init__(self, slots: Sequence[Tensor], spec: WeightsSpec) -> None:
         """`slots` holds, for each tensor, all ranks' slots in a row."""
         copied = [
-            slot.dtype != spec.dtype or slot.device != spec.device or (layout.dim > 0 and layout.ranks > 1)
+            slot.dtype != spec.dtype or (layout.dim > 0 and layout.ranks > 1)
             for slot, layout in zip(slots, spec.layouts, strict=True)
         ]
         sizes = [layout.numel * copies for layout, copies in zip(spec.layouts, copied, strict=True)]

@@ -15,7 +15,7 @@ from shardwise.engine.module import check_can_become_unit, has_forward
 from shardwise.engine.sharding import shard_unit
 from shardwise.engine.unit import WRAPPED_ATTRIBUTE, Options, Unit, unit_of
 from shardwise.mesh import DataMesh, device_of
-from shardwise.policies import MixedPrecisionPolicy
+from shardwise.policies import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
 from shardwise.wrapper.meshes import choose_mesh
 from shardwise.wrapper.options import BackwardPrefetch, CPUOffload, MixedPrecision, ShardingStrategy, ours
 from shardwise.wrapper.wrap import ask
@@ -95,11 +95,11 @@ def make_unit(module: nn.Module, recipe: Recipe) -> Unit:
         parameters = [entry for inner in own for entry in _unclaimed(inner, recipe).items()]
         buffers = [entry for inner in own for entry in inner.named_buffers(recurse=False)]
         broadcast_if_alike([*parameters, *buffers], recipe.mesh.without_sharding())
-    precision, offloads = recipe.precision, recipe.offload.offload_params
+    precision, offload = recipe.precision, CPUOffloadPolicy() if recipe.offload.offload_params else OffloadPolicy()
     casts = precision.cast_forward_inputs or precision.cast_root_forward_inputs
     policy = MixedPrecisionPolicy(precision.param_dtype, precision.reduce_dtype, recipe.output_dtype, casts)
     options = Options(reshard_after_forward=None if recipe.strategy in _FREES_AFTER_FORWARD else False)
-    unit = Unit([module], recipe.mesh, options, policy, offloads, pins=offloads)
+    unit = Unit([module], recipe.mesh, options, policy, offload)
     shard_unit(unit, lambda _: (recipe.mesh, 0), recipe.ignored_parameters, recipe.ignored_modules)
     return unit
 
