@@ -30,11 +30,11 @@ class OnHost(Offloading):
         return self.settle(state)
 
     def keep_gradients(self, parameters: list[Any], shards: list[Tensor]) -> None:
-        kept = list(map(self._empty_like, shards))
+        kept, norms = list(map(self._empty_like, shards)), self._empty_like(shards[0].new_empty(len(shards)))
+        self.gpu.outward.queue(lambda: norms.copy_(torch.stack(_torch.foreach_norm(shards)), non_blocking=True))
         self.send_gradients(kept, shards, adds=False)
         super().keep_gradients(parameters, kept)
-        if shards[0].dtype in (torch.float32, torch.float64):  # a narrower norm would be too coarse to clip by
-            norms = torch.stack(_torch.foreach_norm(shards)).to("cpu", non_blocking=True)
+        if norms.dtype in (torch.float32, torch.float64):  # a narrower norm would be too coarse to clip by
             for parameter, norm in zip(parameters, norms.unbind(), strict=True):
                 with_norm(parameter.sharded.grad, norm)
 
