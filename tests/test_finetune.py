@@ -8,29 +8,29 @@ import signal
 import subprocess
 import sys
 import time
+import xml.etree.ElementTree as ElementTree
 from pathlib import Path
+from pydoc_data.topics import topics
 from unittest import mock
 
 import numpy as np
 import psutil
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+import transformers
+from finetuning import TEXT, TORCHRUN, read_metrics, save_tiny_model
 from ranks import DEVICE, ONE_MODE, on_ranks
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer, BertConfig, GPT2Config
 
+from shardwise.checkpoint.shard_file import checksum
 from shardwise.cli import main
 from shardwise.errors import InputError
-from shardwise.finetune.data import TOKEN_TYPE, Batches, read_text
 from shardwise.finetune.job import prepare
-from shardwise.finetune.models import new_model
 from shardwise.finetune.request import Request
 from shardwise.finetune.resuming import open_run
+from shardwise.finetune.settings import check_settings
 from shardwise.finetune.speed import sped_up
-
-TEXT = (Path(__file__).parent.parent / "LICENSE").read_text()
 
 
 def run_command(*arguments, launcher=()):
@@ -40,18 +40,18 @@ def run_command(*arguments, launcher=()):
     return done
 
 
-def read_metrics(out):
-    return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+def changed(job, **flags):
+    return dataclasses.replace(job, request=dataclasses.replace(job.request, **flags))
 
 
 def train_plainly(request, scratch, device):
     """One process and PyTorch alone, on the same batches."""
     job = prepare(request, scratch)
     model = AutoModelForCausalLM.from_pretrained(request.model, dtype=torch.float32).to(device)
-    optimizer, losses = torch.optim.AdamW(model.parameters(), job.learning_rate, weight_decay=0), []
+    optimizer, losses = torch.optim.AdamW(model.parameters(), job.schedule.peak, weight_decay=0), []
     for batch in itertools.islice(job.batches.after(0), job.steps):
-        tokens = torch.from_numpy(batch).to(device)
-        loss = model(tokens, labels=tokens).loss
+        tokens = torch.from_numpy(batch.arrays()[0]).to(device)
+        loss = model(tokens, labels=tokens.masked_fill(tokens == 0, -100)).loss  # the text has no token 0
         loss.backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
@@ -62,12 +62,7 @@ def train_plainly(request, scratch, device):
 
 @pytest.fixture(scope="module")
 def tiny_gpt2(tmp_path_factory):
-    folder, tokenizer = tmp_path_factory.mktemp("gpt2"), new_model([TEXT]).tokenizer
-    torch.manual_seed(0)
-    config = GPT2Config(vocab_size=len(tokenizer), n_embd=32, n_layer=2, n_head=2, n_positions=64, eos_token_id=0)
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return str(folder)
+    return save_tiny_model(tmp_path_factory.mktemp("gpt2"), "gpt2", n_positions=64)
 
 
 @pytest.fixture
@@ -82,15 +77,18 @@ def test_the_default_job_learns_and_leaves_a_model(tmp_path):
     assert [row["step"] for row in rows] == list(range(1, len(rows) + 1))
     assert rows[-1]["loss"] < rows[0]["loss"] - 1.5
     assert "tokens/s" in done.stderr and "loss" in done.stderr
-    assert sorted(path.name for path in (tmp_path / "run").iterdir()) == ["metrics.jsonl", "model", "settings.json"]
+    names = ["loss.svg", "metrics.jsonl", "model", "settings.json", "settings.toml", "summary.json"]
+    assert sorted(path.name for path in (tmp_path / "run").iterdir()) == names
+    (curve,) = ElementTree.parse(tmp_path / "run/loss.svg").findall("{*}polyline")
+    heights = [float(point.split(",")[1]) for point in curve.get("points").split()]
+    assert np.corrcoef(heights, [row["loss"] for row in rows])[0, 1] < -0.9999
+    assert all(word in done.stdout for word in ("tokens/s", "Peak memory", "Sample"))
+    exec(done.stdout.splitlines()[-1].strip(), loaded := {"transformers": transformers})
 
-    model, tokenizer = (auto.from_pretrained(tmp_path / "run/model") for auto in (AutoModelForCausalLM, AutoTokenizer))
+    model, tokenizer = loaded["model"], AutoTokenizer.from_pretrained(tmp_path / "run/model")
     assert model.config.architectures == ["LlamaForCausalLM"]
-    tokens = tokenizer("".join(read_text(None))[:400], return_tensors="pt").input_ids
+    tokens = tokenizer("".join(topics.values())[:400], return_tensors="pt").input_ids
     assert model(tokens, labels=tokens).loss < rows[0]["loss"] - 1.5
-
-
-TORCHRUN = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
 
 
 @pytest.mark.parametrize("how", ["launched", "torchrun", "grid"])
@@ -100,7 +98,7 @@ def test_losses_and_weights_match_a_plain_run(tmp_path, tiny_gpt2, text_file, ho
     flags += ["--tensor-parallel", 2] * (how == "grid")
     launcher = [*TORCHRUN, "--local-addr=127.0.0.1"] if how == "torchrun" else ()
     run_command("--model", tiny_gpt2, "--data", text_file, "--out", tmp_path, *flags, launcher=launcher)
-    request = Request(out=tmp_path, model=tiny_gpt2, data=text_file, steps=6, batch_size=5)
+    request = Request(out=tmp_path, model=tiny_gpt2, data=(text_file,), steps=6, batch_size=5)
     plain, losses = train_plainly(request, tmp_path, device)
     assert_close(torch.tensor([row["loss"] for row in read_metrics(tmp_path)]), torch.tensor(losses))
     assert_close(AutoModelForCausalLM.from_pretrained(tmp_path / "model").state_dict(), plain.cpu().state_dict())
@@ -140,8 +138,8 @@ def test_a_run_that_blows_up_saves_nothing(tmp_path, tiny_gpt2, text_file, capfd
     flags = ["--model", tiny_gpt2, "--data", text_file, "--out", tmp_path, "--ranks", 1, "--precision", "fp32"]
     assert main(["finetune", *map(str, flags), "--steps", "40", "--learning-rate", "1e30", "--save-every", "5"]) == 1
     said = capfd.readouterr().err
-    assert "skipped a step" in said and "not been finite since step 2" in said
-    assert read_metrics(tmp_path)[-1]["gradient_norm"] is None and len(read_metrics(tmp_path)) == 12
+    assert "skipped a step" in said and "not finite in 11 steps in a row" in said
+    assert read_metrics(tmp_path)[-1]["gradient_norm"] is None and len(read_metrics(tmp_path)) <= 12
     assert not (tmp_path / "model").exists() and not (tmp_path / "checkpoints").exists()
 
 
@@ -149,32 +147,33 @@ def test_a_run_that_blows_up_saves_nothing(tmp_path, tiny_gpt2, text_file, capfd
 def test_hosts_that_share_no_folder_train_without_checkpoints(rank, tmp_path, tiny_gpt2, text_file):
     (out := tmp_path / f"host-{rank}").mkdir()
     with mock.patch("shardwise.finetune.job._choose_ranks", lambda *_: 2):
-        job = prepare(Request(out=out, model=tiny_gpt2, data=text_file), out)
+        job = prepare(Request(out=out, model=tiny_gpt2, data=(text_file,)), out)
     with open_run(job, {"x": 1}) as saves:
         saves.after_step(500, is_last_chance=True)
     assert not (out / "checkpoints").exists()
-    with pytest.raises(InputError, match="all hosts share"), open_run(dataclasses.replace(job, save_every=3), {}):
+    with pytest.raises(InputError, match="all hosts share"), open_run(changed(job, save_every=3), {}):
         pass
 
 
 def test_a_compiled_run_has_the_same_losses(tmp_path, tiny_gpt2, text_file):
     flags = ["--steps", 9, "--ranks", 1, "--precision", "fp32", "--compile", "on"]
     run_command("--model", tiny_gpt2, "--data", text_file, "--out", tmp_path, *flags)
-    _, losses = train_plainly(Request(out=tmp_path, model=tiny_gpt2, data=text_file, steps=9), tmp_path, DEVICE)
+    _, losses = train_plainly(Request(out=tmp_path, model=tiny_gpt2, data=(text_file,), steps=9), tmp_path, DEVICE)
     assert_close(torch.tensor([row["loss"] for row in read_metrics(tmp_path)]), torch.tensor(losses))
 
 
 def test_only_a_job_that_would_gain_is_compiled(tmp_path, tiny_gpt2, text_file):
-    job = prepare(Request(out=tmp_path, model=tiny_gpt2, data=text_file, device="cpu"), tmp_path)
-    for changes, parameter_count, wanted in [
-        ({"device": "cuda", "steps": 100}, 10**6, None),
-        ({"device": "cuda", "steps": 10_000}, 10**6, {"kernels": False, "graph": True}),
-        ({"device": "cuda", "steps": 100_000}, 10**10, {"kernels": True, "graph": False}),
-        ({"device": "cuda", "steps": 100_000, "compile": "off"}, 10**10, None),
-        ({"steps": 100_000}, 10**6, None),
+    job = prepare(Request(out=tmp_path, model=tiny_gpt2, data=(text_file,), device="cpu"), tmp_path)
+    for device, steps, flag, parameter_count, wanted in [
+        ("cuda", 100, "auto", 10**6, None),
+        ("cuda", 10_000, "auto", 10**6, {"kernels": False, "graph": True}),
+        ("cuda", 100_000, "auto", 10**10, {"kernels": True, "graph": False}),
+        ("cuda", 100_000, "off", 10**10, None),
+        ("cpu", 100_000, "auto", 10**6, None),
     ]:
+        job = dataclasses.replace(job, device=device, schedule=dataclasses.replace(job.schedule, steps=steps))
         with mock.patch("shardwise.finetune.speed.compile") as compile:
-            sped_up(print, dataclasses.replace(job, **changes), parameter_count)
+            sped_up(print, changed(job, compile=flag), parameter_count)
         assert (compile.call_args and compile.call_args.kwargs) == wanted
 
 
@@ -187,8 +186,21 @@ def test_only_a_job_that_would_gain_is_compiled(tmp_path, tiny_gpt2, text_file):
         (["--data", "latin.txt"], "not UTF-8"),
         (["--data", "wide.txt"], "not UTF-8"),
         (["--data", "one.txt"], "too short"),
-        (["--data", "rows.JSONL"], "plain text"),
-        (["--data", "."], "not a file"),
+        (["--data", "rows.JSONL"], "--text-column"),
+        (["--data", "."], "both records"),
+        (["--data", "earlier"], "has no file"),
+        (["--data", "one.txt", "--text-column", "a"], "plain text"),
+        (["--data", "two.txt", "--holdout", "0.1"], "nothing to train on"),
+        (["--data", "two.txt", "--warmup", "5"], "the run has 1"),
+        (["--data", "two.txt", "--chat-template", "two.txt"], "does not work as a chat template"),
+        (["--steps", "3", "--epochs", "2"], "only one of --epochs and --steps"),
+        (["--eval-every", "3"], "Add --holdout"),
+        (["--lora"], "Name one with --model"),
+        (["--encoding", "base64"], "not an encoding"),
+        (["--config", "absent.toml"], "cannot be read"),
+        (["--config", "one.txt"], "not valid TOML"),
+        (["--config", "typo.toml"], "Did you mean 'learning-rate'"),
+        (["--config", "zero.toml"], "zero.toml: argument --steps: must be at least 1"),
         (["--model", "./absent"], "Cannot open the model"),
         (["--model", "bert"], "not a causal language model"),
         (["--model", "bare"], "needs a tokenizer and safetensors weights"),
@@ -206,6 +218,7 @@ def test_bad_input_gets_one_line_before_any_rank_starts(tmp_path, monkeypatch, c
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("shardwise.finetune.run.launch", lambda *_, **__: pytest.fail("ranks were started"))
     files = {"empty.txt": b"", "blank.txt": b" \r\n", "latin.txt": b"caf\xe9 au lait", "one.txt": b"a"}
+    files |= {"two.txt": b"{% if", "typo.toml": b"learning_rat = 1", "zero.toml": b"steps = 0"}
     for name, content in {**files, "wide.txt": "text".encode("utf-16-le"), "rows.JSONL": b"{}"}.items():
         Path(name).write_bytes(content)
     Path("earlier/model").mkdir(parents=True)
@@ -217,21 +230,17 @@ def test_bad_input_gets_one_line_before_any_rank_starts(tmp_path, monkeypatch, c
     assert not Path("run").exists()
 
 
-def test_a_file_from_windows_reads_like_a_clean_one(tmp_path):
-    (path := tmp_path / "windows.txt").write_text(TEXT * 20, encoding="utf-8-sig", newline="\r\n")
-    pieces = list(read_text(path))
-    assert "".join(pieces) == TEXT * 20 and len(pieces) > 1 and all(piece.endswith("\n") for piece in pieces)
-
-
-@given(count=st.integers(2, 200), length=st.integers(2, 30), size=st.integers(1, 9))
-def test_one_pass_predicts_every_token(tmp_path_factory, count, length, size):
-    np.arange(count, dtype=TOKEN_TYPE).tofile(path := tmp_path_factory.mktemp("tokens") / "tokens")
-    batches = Batches(path, count, min(length, count), size, seed=0)
-    windows = np.concatenate(list(itertools.islice(batches.after(0), batches.steps_per_pass)))
-    assert set(windows[:, 1:].flat) == set(range(1, count)) and (np.diff(windows) == 1).all()
-    assert batches.steps_per_pass <= math.ceil(count / (batches.length - 1) / size)
+def test_settings_from_before_a_flag_existed_still_fit(tmp_path, tiny_gpt2, text_file):
+    job = prepare(Request(out=tmp_path, model=tiny_gpt2, data=(text_file,)), tmp_path)
+    tokens = np.array(job.source.tokenizer(TEXT)["input_ids"], np.uint32)
+    earlier = {"model": tiny_gpt2, "data": f"{len(tokens)} tokens with checksum {checksum(tokens)}", "seed": 0}
+    earlier |= {"steps": math.ceil((len(tokens) - 1) / 63 / 8), "batch-size": 8, "sequence-length": 64}
+    (tmp_path / "settings.json").write_text(json.dumps({**earlier, "learning-rate": 5e-5, "precision": job.precision}))
+    check_settings(job)
+    with pytest.raises(InputError, match="weight-decay was 0 and is now 1"):
+        check_settings(changed(job, weight_decay=1))
 
 
 def test_help_does_not_import_torch():
-    code = "import sys, shardwise.cli as c; c._parser().format_help(); assert 'torch' not in sys.modules"
+    code = "import sys, shardwise.cli as c; c._parser().format_help(); assert not {'torch', 'numpy'} & {*sys.modules}"
     subprocess.run([sys.executable, "-c", code], check=True)

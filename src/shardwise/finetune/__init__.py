@@ -1,1 +1,1 @@
-"""Fine-tuning a Hugging Face causal language model on text."""
+"""Fine-tuning a Hugging Face causal language model on texts, pairs and conversations."""

@@ -1,38 +1,71 @@
 """Turning a request into a job with every choice made. All that can be refused is refused here."""
 
+import math
 import os
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
 
 from shardwise.errors import InputError
-from shardwise.finetune.data import Batches, read_text, write_tokens
-from shardwise.finetune.models import ModelSource, find_model, new_model
-from shardwise.finetune.request import DEFAULT_BATCH_SIZE, DEFAULT_SEQUENCE_LENGTH, Request
-from shardwise.launcher import check_ranks
+from shardwise.finetune.data.batches import Batches
+from shardwise.finetune.data.examples import read_examples, texts_in
+from shardwise.finetune.data.notes import Notes
+from shardwise.finetune.dataset import Dataset, prepare_dataset
+from shardwise.finetune.lora import ALL_LINEAR, Lora
+from shardwise.finetune.models import ModelSource, choose_template, find_model, new_model
+from shardwise.finetune.request import DEFAULT_BATCH_SIZE, DEFAULT_LORA_RANK, Request
+from shardwise.finetune.schedule import Schedule
+from shardwise.launcher import check_ranks, default_ranks
 from shardwise.mesh import default_device_type, started_by_torchrun
 
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    out: Path
+    request: Request
     source: ModelSource
-    batches: Batches
-    steps: int
-    learning_rate: float
-    compute_dtype: torch.dtype
+    lora: Lora | None
+    dataset: Dataset
+    batch_size: int
+    schedule: Schedule
+    precision: str
     ranks: int
-    tensor_parallel: int
     device: str
-    compile: str
-    save_every: int | None
-    keep: int
+
+    @property
+    def out(self) -> Path:
+        return self.request.out
+
+    @property
+    def steps(self) -> int:
+        return self.schedule.steps
+
+    @property
+    def length(self) -> int:
+        return self.dataset.training.length
+
+    @property
+    def batches(self) -> Batches:
+        return Batches(self.dataset.training, self.batch_size, self.request.seed)
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        return torch.bfloat16 if self.precision == "bf16" else torch.float32
 
     @property
     def replicas(self) -> int:
         """The number of shares that a batch is cut into."""
-        return self.ranks // self.tensor_parallel
+        return self.ranks // self.request.tensor_parallel
+
+    @property
+    def micro_batches(self) -> int:
+        """The number of parts that each share is cut into."""
+        share = -(-self.batch_size // self.replicas)
+        return -(-share // (self.request.micro_batch_size or share))
+
+    def evaluates_after(self, step: int) -> bool:
+        every = self.request.eval_every or self.batches.steps_per_pass
+        return self.dataset.held_out is not None and (step % every == 0 or step == self.steps)
 
 
 def prepare(request: Request, scratch: Path) -> Job:
@@ -45,24 +78,44 @@ def prepare(request: Request, scratch: Path) -> Job:
     batch_size = request.batch_size or max(DEFAULT_BATCH_SIZE, replicas)
     if batch_size < replicas:
         raise InputError(f"A batch of {batch_size} leaves some of the {ranks} ranks idle. Raise --batch-size.")
-    source = new_model(read_text(request.data)) if request.model is None else find_model(request.model)
-    batches = _prepare_batches(request, source, batch_size, scratch / "tokens")
+    source = _choose_source(request)
+    lora = _choose_lora(request, source)
+    dataset = prepare_dataset(request, source, scratch)
+    steps = request.steps or math.ceil(round((request.epochs or 1) * dataset.training.count / batch_size, 6)) or 1
+    default_rate = 2e-3 if source.name is None else 2e-4 if lora else 5e-5
+    warmup = math.ceil(round(request.warmup * (steps if request.warmup < 1 else 1), 6))
+    if warmup > steps:
+        raise InputError(f"--warmup is {warmup} steps, but the run has {steps}. Lower it, or give a share such as 0.1.")
+    peak = default_rate if request.learning_rate is None else request.learning_rate
     has_bf16 = device == "cuda" and torch.cuda.get_device_capability()[0] >= 8
-    precision = request.precision or ("bf16" if has_bf16 else "fp32")
-    default_rate = 2e-3 if source.name is None else 5e-5
     return Job(
-        out=request.out,
+        request=request,
         source=source,
-        batches=batches,
-        steps=request.steps or batches.steps_per_pass,
-        learning_rate=default_rate if request.learning_rate is None else request.learning_rate,
-        compute_dtype=torch.bfloat16 if precision == "bf16" else torch.float32,
+        lora=lora,
+        dataset=dataset,
+        batch_size=batch_size,
+        schedule=Schedule(request.schedule, peak, warmup, steps),
+        precision=request.precision or ("bf16" if has_bf16 else "fp32"),
         ranks=ranks,
-        tensor_parallel=request.tensor_parallel,
         device=device,
-        compile=request.compile,
-        save_every=request.save_every,
-        keep=request.keep,
+    )
+
+
+def with_choices_made(job: Job) -> Request:
+    """The request that gives this job, whatever the defaults become."""
+    lora = job.lora
+    return replace(
+        job.request,
+        steps=job.steps,
+        epochs=None,
+        batch_size=job.batch_size,
+        sequence_length=job.length,
+        learning_rate=job.schedule.peak,
+        precision=job.precision,
+        lora=lora is not None,
+        lora_rank=lora.rank if lora else None,
+        lora_alpha=lora.alpha if lora else None,
+        lora_targets=lora.targets if lora else (),
     )
 
 
@@ -70,11 +123,12 @@ def _choose_ranks(asked: int | None, device: str, tensor_parallel: int) -> int:
     if started_by_torchrun():
         ranks = int(os.environ["WORLD_SIZE"])
         if asked not in (None, ranks):
-            raise InputError(f"--ranks is {asked}, but torchrun started {ranks}. Leave --ranks out.")
-        here = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+            raise InputError(f"--ranks is {asked}, but torchrun or Slurm started {ranks}. Leave --ranks out.")
+        # Slurm can show each task a GPU of its own, and no other.
+        has_own_gpu = not {"SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND"}.isdisjoint(os.environ)
+        here = 1 if has_own_gpu else int(os.environ.get("LOCAL_WORLD_SIZE", 1))
     else:
-        default = torch.cuda.device_count() if device == "cuda" else min(os.cpu_count() or 1, 2)
-        ranks = here = asked or max(default, tensor_parallel)
+        ranks = here = asked or max(default_ranks(device), tensor_parallel)
     try:
         check_ranks(here, device)
     except ValueError as error:
@@ -82,17 +136,19 @@ def _choose_ranks(asked: int | None, device: str, tensor_parallel: int) -> int:
     return ranks
 
 
-def _prepare_batches(request: Request, source: ModelSource, size: int, path: Path) -> Batches:
-    longest = source.longest_sequence
-    if longest and (request.sequence_length or 0) > longest:
-        raise InputError(f"This model takes at most {longest} tokens at a time. Lower --sequence-length.")
-    count, largest = write_tokens(read_text(request.data), source.tokenizer, path)
-    if count < 2:
-        raise InputError(f"{request.data} is too short to predict one token from another. Give --data more text.")
-    if largest >= source.vocabulary_size:
-        raise InputError(
-            f"The tokenizer gives token {largest}, but the model has only {source.vocabulary_size}. "
-            "Save the model with its own tokenizer."
-        )
-    length = min(request.sequence_length or DEFAULT_SEQUENCE_LENGTH, longest or count, count)
-    return Batches(path, count, length, size, request.seed)
+def _choose_source(request: Request) -> ModelSource:
+    if request.model is None:
+        examples = read_examples(request.data, request, Notes(skips_bad_records=True))
+        source = new_model(texts_in(examples))
+    else:
+        source = find_model(request.model)
+    return choose_template(source, request.chat_template)
+
+
+def _choose_lora(request: Request, source: ModelSource) -> Lora | None:
+    if not request.uses_lora:
+        return None
+    rank = request.lora_rank or DEFAULT_LORA_RANK
+    lora = Lora(rank, request.lora_alpha or 2 * rank, request.lora_targets or (ALL_LINEAR,))
+    lora.check(source.config)
+    return lora

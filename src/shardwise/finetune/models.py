@@ -1,12 +1,13 @@
 """Finding, loading and exporting Hugging Face models. Never unpickles, and never runs a model's own code."""
 
-import itertools
+import os
 import shutil
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import jinja2
 import tokenizers
 import transformers
 
@@ -14,11 +15,17 @@ from shardwise.auto import auto_shard
 from shardwise.checkpoint.folders import sync
 from shardwise.checkpoint.party import current_party
 from shardwise.errors import InputError
+from shardwise.finetune.data.files import read_pieces
+from shardwise.finetune.request import ADAPTER_FOLDER, MODEL_FOLDER, NO_TEMPLATE
 from shardwise.pretrained import from_pretrained, save_pretrained
 from shardwise.pretrained.loading import weight_files
 
 NEW_VOCABULARY_SIZE = 2048
-TOKENIZER_SAMPLE_PIECES = 100
+TOKENIZER_SAMPLE_CHARACTERS = 100 << 16
+NEW_CHAT_TEMPLATE = (
+    "{% for message in messages %}{{ message.role + ':\\n' + message.content + eos_token }}{% endfor %}"
+    "{% if add_generation_prompt %}{{ 'assistant:\\n' }}{% endif %}"
+)
 
 
 @dataclass(frozen=True)
@@ -35,13 +42,13 @@ class ModelSource:
     def vocabulary_size(self) -> int:
         return self.config.get_text_config().vocab_size
 
-    def load(self, **sharding: Any) -> Any:
-        """Sharded by `auto_shard`, in float32."""
+    def load(self, prepare: Callable[[Any], Any], **sharding: Any) -> Any:
+        """Changed by `prepare` and then sharded by `auto_shard`, in float32."""
         quieten()
         auto = transformers.AutoModelForCausalLM
         if self.name is None:
-            return auto_shard(auto.from_config(self.config), **sharding)
-        model, report = from_pretrained(self.name, auto, output_loading_info=True, **sharding)
+            return auto_shard(prepare(auto.from_config(self.config)), **sharding)
+        model, report = from_pretrained(self.name, auto, prepare=prepare, output_loading_info=True, **sharding)
         if missing := sorted(report["missing_keys"]):
             raise InputError(f"{self.name} has no weights for {missing[:3]}. Choose a complete causal language model.")
         return model
@@ -55,10 +62,15 @@ def quieten() -> None:
 def new_model(text: Iterable[str]) -> ModelSource:
     """A small Llama with a byte-level tokenizer fitted to the text."""
     end, fitted = "<|end|>", tokenizers.ByteLevelBPETokenizer()
-    sample = list(itertools.islice(text, TOKENIZER_SAMPLE_PIECES))
+    sample, characters = [], 0
+    for piece in text:
+        sample.append(piece)
+        if (characters := characters + max(len(piece), 64)) >= TOKENIZER_SAMPLE_CHARACTERS:
+            break
     fitted.train_from_iterator(sample, vocab_size=NEW_VOCABULARY_SIZE, special_tokens=[end], show_progress=False)
     backend = tokenizers.Tokenizer.from_str(fitted.to_str())
     tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=end)
+    tokenizer.chat_template = NEW_CHAT_TEMPLATE
     config = transformers.LlamaConfig(
         vocab_size=len(tokenizer),
         hidden_size=128,
@@ -86,7 +98,7 @@ def find_model(name: str) -> ModelSource:
     if type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or config.is_encoder_decoder or sees_ahead:
         raise InputError(f"'{name}' is a {config.model_type} model, not a causal language model. Choose another.")
     if getattr(config, "quantization_config", None):
-        raise InputError(f"'{name}' is quantized, so it cannot be trained in full. Choose its unquantized original.")
+        raise InputError(f"'{name}' is quantized, so it cannot be sharded. Choose its unquantized original.")
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         if not set(tokenizer("Some text", add_special_tokens=False)["input_ids"]) - set(tokenizer.all_special_ids):
@@ -96,18 +108,40 @@ def find_model(name: str) -> ModelSource:
         raise InputError(
             f"Cannot use the model '{name}': {_first_sentence(error)}. It needs a tokenizer and safetensors weights."
         ) from None
-    return ModelSource(name, config, tokenizer)
+    return ModelSource(str(Path(name).resolve()) if os.path.isdir(name) else name, config, tokenizer)
 
 
-def export(model: Any, source: ModelSource, folder: Path) -> None:
-    """`folder` appears whole or not at all."""
+def choose_template(source: ModelSource, template: str | None) -> ModelSource:
+    """The export's tokenizer has the same one, so the model is used as it was trained."""
+    if template == NO_TEMPLATE:
+        source.tokenizer.chat_template = None
+    elif template is not None:
+        source.tokenizer.chat_template = "".join(read_pieces(Path(template), "utf-8"))
+        try:
+            source.tokenizer.apply_chat_template([{"role": "user", "content": "Hello"}], tokenize=False)
+        except (jinja2.TemplateError, ValueError, TypeError) as error:
+            raise InputError(f"{template} does not work as a chat template: {_first_sentence(error)}.") from None
+    return source
+
+
+def export(model: Any, source: ModelSource, out: Path, has_adapters: bool) -> None:
+    """The model comes last, since it marks the run as finished."""
+    if has_adapters:
+        _export_folder(model, source, out / ADAPTER_FOLDER, merge=False)
+    _export_folder(model, source, out / MODEL_FOLDER, merge=has_adapters)
+
+
+def _export_folder(model: Any, source: ModelSource, folder: Path, merge: bool) -> None:
+    """It appears whole or not at all."""
     unfinished, party = folder.with_name(f"{folder.name}.unfinished"), current_party()
     party.attempt_on_first(lambda: shutil.rmtree(unfinished, ignore_errors=True))
-    save_pretrained(model, unfinished)
+    save_pretrained(model, unfinished, merge=merge)
 
     def finish() -> None:
         for path in source.tokenizer.save_pretrained(unfinished):
             sync(Path(path))
+        if folder.name == ADAPTER_FOLDER:
+            shutil.rmtree(folder, ignore_errors=True)  # from an attempt that ended before the model was whole
         unfinished.rename(folder)
         sync(folder.parent)
 

@@ -1,7 +1,5 @@
-"""A run's folder: its settings, and the checkpoints from which it goes on."""
+"""A run's folder, and the checkpoints from which it goes on."""
 
-import json
-import os
 import re
 import secrets
 import sys
@@ -11,46 +9,16 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from shardwise.checkpoint import async_save, load, save
-from shardwise.checkpoint.folders import claimed, replacing, sync
+from shardwise.checkpoint.folders import claimed, sync
 from shardwise.checkpoint.index import INDEX_NAME, delete
 from shardwise.checkpoint.party import Party, current_party
 from shardwise.errors import CheckpointError, InputError
 from shardwise.finetune.job import Job
-from shardwise.finetune.request import CHECKPOINTS_FOLDER, METRICS_FILE, SAVE_EVERY, SETTINGS_FILE
-
-
-def settings_of(job: Job) -> dict[str, Any]:
-    """What decides the result, by flag. The number of ranks and the device do not."""
-    name, batches = job.source.name, job.batches
-    return {
-        "model": str(Path(name).resolve()) if name and os.path.isdir(name) else name,
-        "data": f"{batches.token_count} tokens with checksum {batches.digest}",
-        "steps": job.steps,
-        "batch-size": batches.size,
-        "sequence-length": batches.length,
-        "learning-rate": job.learning_rate,
-        "precision": "bf16" if job.compute_dtype is torch.bfloat16 else "fp32",
-        "seed": batches.seed,
-    }
-
-
-def check_settings(job: Job) -> None:
-    if not (path := job.out / SETTINGS_FILE).exists():
-        return
-    try:
-        before = dict(json.loads(path.read_bytes()))
-    except (ValueError, TypeError):
-        raise InputError(f"{path} does not hold a run's settings. Choose another --out.") from None
-    now = settings_of(job).items()
-    if changes := [f"--{flag} was {before.get(flag)} and is now {new}" for flag, new in now if before.get(flag) != new]:
-        raise InputError(
-            f"{job.out} holds a run with other settings: {'; '.join(changes)}. "
-            "Give the same ones to resume it, or choose another --out."
-        )
+from shardwise.finetune.request import CHECKPOINTS_FOLDER, METRICS_FILE, SAVE_EVERY
+from shardwise.finetune.settings import check_settings, write_settings
 
 
 @contextmanager
@@ -62,13 +30,12 @@ def open_run(job: Job, state: dict[str, Any]) -> Iterator["Saves"]:
         def begin() -> None:
             stack.enter_context(claimed(job.out))
             check_settings(job)  # another job may have begun since the first check
-            with replacing(job.out / SETTINGS_FILE) as draft:
-                draft.write_text(json.dumps(settings_of(job), indent=2) + "\n")
+            write_settings(job)
 
         party.attempt_on_first(begin)
-        every = SAVE_EVERY if job.save_every is None else job.save_every
+        every = SAVE_EVERY if job.request.save_every is None else job.request.save_every
         if every and not _is_shared(party, job.out):
-            if job.save_every:
+            if job.request.save_every:
                 raise InputError(f"Checkpoints need an --out that all hosts share, and {job.out} is not one.")
             if party.rank == 0:
                 print(f"This run saves no checkpoints, since not all hosts share {job.out}.", file=sys.stderr)
@@ -116,7 +83,7 @@ class Saves:
         if saving is not None:
             saving.result()
         if dist.get_rank() == 0:
-            kept = sorted(self._whole_steps())[-self._job.keep :]
+            kept = sorted(self._whole_steps())[-self._job.request.keep :]
             for step in set(self._steps()).difference(kept):
                 delete(self._path_of(step))
 

@@ -1,99 +1,142 @@
 """The training loop, and the whole job around it."""
 
+import io
 import math
 import signal
 import sys
 import tempfile
+import time
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
 
-from shardwise.errors import ShardwiseError
+from shardwise.errors import InputError, ShardwiseError
 from shardwise.finetune.job import Job, prepare
 from shardwise.finetune.models import export
-from shardwise.finetune.report import Record, reporting
+from shardwise.finetune.packing import check_apart
+from shardwise.finetune.placing import sharded_model
+from shardwise.finetune.report import Report, announce, reporting
 from shardwise.finetune.request import MODEL_FOLDER, Request
-from shardwise.finetune.resuming import Saves, check_settings, open_run
-from shardwise.finetune.speed import sped_up
+from shardwise.finetune.resuming import Saves, open_run
+from shardwise.finetune.settings import check_settings, differences, settings_of
 from shardwise.finetune.stopping import StopRequest
+from shardwise.finetune.summary import Effort, peak_memory, sample, sum_up
+from shardwise.finetune.training import Trainer
 from shardwise.launcher import launch
-from shardwise.mesh import default_mesh, grid_mesh
-from shardwise.optim import AdamW, clip_grad_norm_
-from shardwise.optim.adamw import MAX_SKIPPED_STEPS
-from shardwise.policies import MixedPrecisionPolicy
-
-MAX_GRADIENT_NORM = 1.0
+from shardwise.mesh import started_by_torchrun
 
 
 def finetune(request: Request) -> int:
     """Gives the command's exit status."""
     with tempfile.TemporaryDirectory(prefix="shardwise-") as scratch, (stop := StopRequest(Path(scratch))).listening():
-        job = prepare(request, Path(scratch))
-        check_settings(job)
-        if (job.out / MODEL_FOLDER).exists():
-            print(f"This run has finished. Its model is in {job.out / MODEL_FOLDER}")
+        job = (_prepare_together if started_by_torchrun() else _prepare_alone)(request, Path(scratch))
+        if job is None:
+            print(f"This run has finished. Its model is in {request.out / MODEL_FOLDER}")
             return 0
         stopped_by = launch(partial(_run_rank, job, stop), job.ranks, device=job.device)[0]
     return 128 + stopped_by if stopped_by else 0
 
 
+def _prepare_alone(request: Request, scratch: Path) -> Job | None:
+    """None if the run has finished."""
+    request.check()
+    check_settings(job := prepare(request, scratch))
+    return None if (job.out / MODEL_FOLDER).exists() else job
+
+
+class _Verdict(NamedTuple):
+    problem: str | None = None
+    settings: dict[str, Any] | None = None
+
+
+def _prepare_together(request: Request, scratch: Path) -> Job | None:
+    """Hosts may see different files. Ranks share what they found, so that none waits for one that has left."""
+    job = None
+
+    def attempt() -> _Verdict:
+        nonlocal job
+        try:
+            job = _prepare_alone(request, scratch)
+        except InputError as error:
+            return _Verdict(problem=str(error))
+        return _Verdict(settings={**settings_of(job), "model": None} if job else None)  # its folder may differ
+
+    verdicts = launch(attempt, device=request.device if torch.cuda.is_available() else "cpu")
+    for rank, verdict in enumerate(verdicts):
+        if verdict.problem:
+            raise InputError(f"Rank {rank}: {verdict.problem}")
+    if (first := verdicts[0].settings) is None:
+        return None
+    for rank, verdict in enumerate(verdicts):
+        if verdict.settings is None:
+            raise InputError(
+                f"Rank {rank} finds a finished run in {request.out}, and rank 0 none. Choose another --out."
+            )
+        if changes := differences(first, verdict.settings, ("is", f"on rank {rank}")):
+            raise InputError(f"The ranks differ. On rank 0, {changes}. Give all hosts the same files and flags.")
+    return job
+
+
 def _run_rank(job: Job, stop: StopRequest) -> int:
     """Gives the number of the signal that stopped the run, or 0."""
-    torch.manual_seed(job.batches.seed)
-    policy = MixedPrecisionPolicy(param_dtype=job.compute_dtype, reduce_dtype=torch.float32)
-    size, is_first = job.tensor_parallel, dist.get_rank() == 0
-    mesh = grid_mesh(("dp", "tp"), size, job.device) if size > 1 else default_mesh(job.device)
-    # No dropout, so that losses do not depend on the number of ranks.
-    model = job.source.load(tensor_parallel=size, mesh=mesh, mp_policy=policy).eval()
-    optimizer = AdamW(model.parameters(), lr=job.learning_rate, weight_decay=0.0, max_skipped_steps=job.steps)
-    with open_run(job, {"model": model, "optim": optimizer}) as saves, stop.heeded():
+    if is_first := dist.get_rank() == 0:
+        job.dataset.notes.show()
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            sys.stdout.reconfigure(errors="backslashreplace")  # a sample may hold what the terminal cannot show
+    model, effort = sharded_model(job), Effort()
+    if job.dataset.is_packed:
+        check_apart(model, job.device)
+    trainer = Trainer(job, model)
+    with open_run(job, trainer.state) as saves, stop.heeded():
         done = saves.resume()
-        with reporting(job, model.num_parameters(), done) if is_first else nullcontext(lambda *_: None) as record:
-            stopped_by = _train(model, optimizer, job, record, saves, stop)
+        if is_first:
+            announce(job, trainer.parameter_count, sum(weight.numel() for weight in trainer.trained.values()), done)
+        with reporting(job, done) if is_first else nullcontext(Report()) as report:
+            stopped_by = _train(trainer, job, report, saves, stop, effort)
         saves.finish()
         if not stopped_by:
-            export(model, job.source, job.out / MODEL_FOLDER)
-    if is_first and stopped_by:
+            export(model, job.source, job.out, has_adapters=job.lora is not None)
+    if not stopped_by:
+        peak, written = peak_memory(job.device), sample(job, model)
+        if is_first:
+            sum_up(job, effort, peak, written)
+    elif is_first:
         resumes = f"Run the same command to resume after step {saves.last_step}." if saves.last_step else ""
         print(f"Stopped by {signal.Signals(stopped_by).name}. {resumes}", file=sys.stderr)
-    elif is_first:
-        print(f"Saved the model in {job.out / MODEL_FOLDER}")
     return stopped_by
 
 
-def _update(model: Any, optimizer: AdamW, tokens: Tensor, weight: float) -> tuple[Tensor, Tensor]:
-    loss = model(input_ids=tokens, labels=tokens, use_cache=False).loss * weight
-    loss.backward()
-    norm = clip_grad_norm_(model.parameters(), MAX_GRADIENT_NORM)
-    optimizer.step()
-    optimizer.zero_grad()
-    return loss.detach(), norm
+def _train(trainer: Trainer, job: Job, report: Report, saves: Saves, stop: StopRequest, effort: Effort) -> int:
+    def evaluate_if_due(step: int) -> None:
+        if job.dataset.held_out and job.evaluates_after(step):
+            report.evaluation(step, trainer.evaluate(job.dataset.held_out))
 
-
-def _train(model: Any, optimizer: AdamW, job: Job, record: Record, saves: Saves, stop: StopRequest) -> int:
-    update, done, skipped = sped_up(_update, job, model.num_parameters()), saves.last_step, 0
-    for step, batch in zip(range(done + 1, job.steps + 1), job.batches.after(done), strict=False):
-        tokens = torch.from_numpy(batch).tensor_split(job.replicas)[dist.get_rank() // job.tensor_parallel]
-        # Weighted so that the mean over ranks is the batch's mean, even if their shares differ.
-        loss, norm = update(model, optimizer, tokens.to(job.device), len(tokens) * job.replicas / len(batch))
-        sums = torch.cat([loss[None].float() / job.ranks, torch.tensor(stop.votes(), device=job.device)])
+    evaluate_if_due(last_good := saves.last_step)
+    share = next(shares := trainer.shares_after(saves.last_step))
+    for step in range(saves.last_step + 1, job.steps + 1):
+        start, tokens = time.perf_counter(), share.batch_tokens
+        loss, norm = trainer.step(step, share)
+        launched, share = time.perf_counter(), next(shares)  # while a GPU is still at work
+        data_seconds = time.perf_counter() - launched
+        sums = torch.cat([loss[None], torch.tensor(stop.votes(), device=job.device)])
         dist.all_reduce(sums)
         mean_loss, *votes = sums.tolist()
-        record(step, mean_loss, gradient_norm := norm.item())
-        skipped = 0 if math.isfinite(gradient_norm) else skipped + 1  # by the optimizer
-        if skipped > MAX_SKIPPED_STEPS or (step == job.steps and skipped >= min(2, step)):
+        report.step(step, mean_loss, gradient_norm := norm.item(), tokens)
+        effort.add(tokens, time.perf_counter() - start, data_seconds)
+        last_good = step if math.isfinite(gradient_norm) else last_good  # or else the optimizer has skipped it
+        if step == job.steps and step - last_good >= min(2, step):
             raise ShardwiseError(
-                f"The gradient has not been finite since step {step - skipped + 1}, so no model was saved. "
+                f"The gradient has not been finite since step {last_good + 1}, so no model was saved. "
                 "Lower --learning-rate, or use --precision fp32."
             )
         # Weights that may have gone bad must not push out a checkpoint of good ones.
-        if (stopped_by := stop.chosen(votes)) or not skipped:
+        if (stopped_by := stop.chosen(votes)) or last_good == step:
             saves.after_step(step, is_last_chance=bool(stopped_by))
         if stopped_by:
             return stopped_by
+        evaluate_if_due(step)
     return 0

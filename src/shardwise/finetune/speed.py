@@ -16,12 +16,13 @@ SECONDS_TO_GAIN_FROM_KERNELS = 600.0  # of arithmetic
 
 
 def sped_up(step: Callable[..., Any], job: Job, parameter_count: int) -> Callable[..., Any]:
-    if job.compile != "auto":
-        return compile(step, kernels=True) if job.compile == "on" else step
+    if job.request.compile != "auto":
+        return compile(step, kernels=True) if job.request.compile == "on" else step
     if job.device != "cuda":
         return step
-    arithmetic = 6 * parameter_count * job.batches.size * job.batches.length / job.ranks / GPU_FLOPS
-    host = HOST_SECONDS_PER_BLOCK * getattr(job.source.config.get_text_config(), "num_hidden_layers", 1)
+    arithmetic = 6 * parameter_count * job.batch_size * job.length / job.ranks / GPU_FLOPS
+    blocks = getattr(job.source.config.get_text_config(), "num_hidden_layers", 1)
+    host = HOST_SECONDS_PER_BLOCK * blocks * job.micro_batches
     graph = (host - arithmetic) * job.steps > GRAPH_SET_UP_SECONDS + GRAPH_SET_UP_STEPS * host
     kernels = arithmetic * job.steps > SECONDS_TO_GAIN_FROM_KERNELS
     return compile(step, kernels=kernels, graph=graph) if graph or kernels else step

@@ -2,6 +2,7 @@
 
 import atexit
 import inspect
+import os
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -11,7 +12,7 @@ import torch.distributed as dist
 from shardwise.launcher.pool import RankPool
 from shardwise.mesh import default_device_type, start_process_group, started_by_torchrun
 
-__all__ = ["RankPool", "check_ranks", "launch"]
+__all__ = ["RankPool", "check_ranks", "default_ranks", "launch"]
 
 Result = TypeVar("Result")
 MAX_LOCAL_RANKS = 256
@@ -38,6 +39,11 @@ def launch(fn: Callable[..., Result], ranks: int | None = None, *, device: str |
     check_ranks(ranks, device)
     with RankPool(ranks, device) as pool:
         return pool.run(task)
+
+
+def default_ranks(device: str) -> int:
+    """For the commands, which shard even on the CPU."""
+    return max(torch.cuda.device_count(), 1) if device == "cuda" else min(os.cpu_count() or 1, 2)
 
 
 def check_ranks(ranks: int, device: str) -> None:
