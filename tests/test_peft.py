@@ -84,3 +84,12 @@ def test_no_rank_holds_the_whole_model(rank, tmp_path):
     assert {t.dtype for t in peft.load_peft_weights(str(tmp_path / "False")).values()} == {torch.bfloat16}
     with pytest.raises(ValueError, match="get_peft_model returns"):
         shardwise.save_pretrained(model.get_base_model(), tmp_path / "base")
+
+
+@on_ranks(2, modes=ONE_MODE)
+def test_rewriting_unread_weights_raises_but_casting_them_works(rank, tmp_path):
+    source, config = saved("llama", tmp_path), peft.LoraConfig(r=2, init_lora_weights="pissa")
+    with pytest.raises(shardwise.ShardwiseError, match="as PiSSA does"):
+        shardwise.from_pretrained(source, prepare=lambda base: peft.get_peft_model(base, config))
+    model = shardwise.from_pretrained(source, prepare=lambda base: base.bfloat16())
+    assert_same_weights(model, plainly(source).bfloat16())

@@ -24,7 +24,7 @@ from shardwise.checkpoint.model_state import read_model, write_model
 from shardwise.checkpoint.party import Party, current_party
 from shardwise.checkpoint.values import StateDictOptions
 from shardwise.engine.sharding import fully_shard
-from shardwise.errors import CheckpointError
+from shardwise.errors import CheckpointError, ShardwiseError
 from shardwise.mesh import default_mesh
 
 SHARDING_OPTIONS = {"tensor_parallel", *inspect.signature(fully_shard).parameters} - {"module", "ignored_params"}
@@ -144,9 +144,22 @@ class _LoadingIntoDeferred(TorchFunctionMode):
                 replacement: Any = deferred(lambda: computed(value), weight.shape, weight.dtype)
                 weight.call, weight.position = replacement.call, replacement.position
                 return weight
+            if function == Tensor.data.__set__ and not _is_cast_of(args[1], weight):  # type: ignore[attr-defined]
+                raise ShardwiseError(
+                    "prepare assigned to a weight's .data, as PiSSA does, but the weights have not been read yet. "
+                    "Load the model with transformers, change it, and then call auto_shard."
+                )
             if function in (Tensor.clone, torch.clone):
                 args = (weight.detach(), *args[1:])  # which a later load leaves alone
         return function(*args, **kwargs or {})
+
+
+def _is_cast_of(value: Tensor, weight: Deferred) -> bool:
+    while isinstance(value, Deferred) and value.call is not weight.call:
+        if value.call.function is not torch.ops.aten._to_copy.default:
+            return False
+        value = value.call.args[0]
+    return isinstance(value, Deferred)
 
 
 def _take_weights(model: nn.Module) -> dict[str, Tensor]:
