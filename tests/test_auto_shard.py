@@ -37,6 +37,53 @@ def test_hugging_face_models_name_their_blocks(rank, kind, blocks):
     assert torch.equal(model.generate(tokens(rank), **options), plain.generate(tokens(rank), **options))
 
 
+def text(seed):
+    return {"input_ids": tokens(seed), "labels": tokens(seed + 1)}
+
+
+def pictures(seed):
+    return {"pixel_values": random(4, 3, 32, 32, seed=seed).double(), "labels": tokens(seed, 2)[0, :4]}
+
+
+def speech(seed):
+    return {"input_features": random(2, 4, 16, seed=seed), "labels": tokens(seed)}
+
+
+SMALL = {"vocab_size": 8, "hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 24}
+WHISPER = {"vocab_size": 8, "d_model": 16, "num_mel_bins": 4, "max_source_positions": 8, "max_target_positions": 16}
+WHISPER |= {f"{side}_{size}": 2 for side in ("encoder", "decoder") for size in ("layers", "attention_heads", "ffn_dim")}
+WHISPER |= {f"{token}_token_id": 0 for token in ("pad", "bos", "eos", "decoder_start")}
+T5 = {"vocab_size": 8, "d_model": 16, "d_kv": 8, "d_ff": 24, "num_layers": 2, "num_heads": 2, "dropout_rate": 0.0}
+EXPERTS = {"num_key_value_heads": 2, "num_local_experts": 5, "output_router_logits": True}
+NO_DROPOUT = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
+# The class, its config, a batch, and the number of units. ResNet-50 has all its layers, but narrow ones.
+FAMILIES = {
+    "T5ForConditionalGeneration": ({**T5, "decoder_start_token_id": 0}, text, 5),
+    "BertForMaskedLM": ({**SMALL, **NO_DROPOUT}, text, 3),
+    "ViTForImageClassification": ({**SMALL, "image_size": 32, "patch_size": 8}, pictures, 3),
+    "WhisperForConditionalGeneration": (WHISPER, speech, 5),
+    "MixtralForCausalLM": ({**SMALL, **EXPERTS}, text, 3),
+    "ResNetForImageClassification": ({"embedding_size": 8, "hidden_sizes": [16, 16, 32, 32]}, pictures, 49),
+}
+
+
+def family_member(name):
+    import transformers
+
+    kind = getattr(transformers, name)
+    return kind(kind.config_class(**FAMILIES[name][0]))
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+@on_ranks(2)
+def test_model_families_train_as_plain_ones(rank, name):
+    (_, batch, units), (model, plain) = FAMILIES[name], pair(family_member, name)
+    if "ResNet" in name:  # 53 batch norms over so few values would magnify rounding
+        model, plain = model.double(), plain.double()
+    assert len(unit_names(auto_shard(model))) == units
+    train_both(model, plain, lambda net, step, r: net(**batch(10 * step + r)).loss, steps=2)
+
+
 class Wide(Block):
     def __init__(self):
         super().__init__()
