@@ -69,6 +69,14 @@ def save_pretrained(
     progress(size, size)
 
 
+def save_any_model(model: nn.Module, folder: Path) -> None:
+    """As `save_pretrained`, but a model that is not from Hugging Face gives only its weights."""
+    if _inside_wrappers(model) is not None:
+        return save_pretrained(model, folder)
+    state = read_model(model, None, StateDictOptions())
+    write_weights(current_party(), {name: _whole(tensor) for name, tensor in state.items()}, folder)
+
+
 def save_in_likeness(
     name: str, weights: Mapping[str, Tensor], folder: Path, dtype: torch.dtype | None, progress: Progress
 ) -> None:
@@ -93,10 +101,16 @@ def save_in_likeness(
         party.attempt(lambda: tokenizer.save_pretrained(folder))
 
 
-def _unwrapped(model: nn.Module) -> Any:
+def _inside_wrappers(model: nn.Module) -> Any:
     for name, module in model.named_modules():
         if (isinstance(module, transformers.PreTrainedModel) or _is_peft(module)) and not plain_name(model, name):
             return module
+    return None
+
+
+def _unwrapped(model: nn.Module) -> Any:
+    if (inner := _inside_wrappers(model)) is not None:
+        return inner
     raise TypeError(
         f"save_pretrained takes a model of transformers, not a {type(model).__name__}. Use shardwise.checkpoint.save."
     )

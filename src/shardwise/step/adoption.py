@@ -53,10 +53,10 @@ def adopt(found: Sequence[nn.Module | Optimizer], mode: DataParallel) -> None:
         raise ValueError(f"With a parallel_mode, the step needs {lacks}. Pass the model and optimizer as arguments.")
     for model in models:
         if not any(map(unit_of, model.modules())):
-            _adopt(model, optimizers, mode)
+            adopt_model(model, optimizers, mode)
 
 
-def _adopt(model: nn.Module, optimizers: list[Optimizer], mode: DataParallel) -> None:
+def adopt_model(model: nn.Module, optimizers: Sequence[Optimizer], mode: DataParallel) -> None:
     originals: dict[str, Tensor] = dict(model.named_parameters())
     names = {parameter: name for name, parameter in originals.items()}
     MODES[mode.parallel_mode](model, **mode.options)
@@ -65,15 +65,17 @@ def _adopt(model: nn.Module, optimizers: list[Optimizer], mode: DataParallel) ->
     }
     _carry_gradients(successors, next(filter(None, map(unit_of, model.modules()))))
     for optimizer in optimizers:
-        for group in optimizer.param_groups:
-            for old in group["params"]:
-                if old in successors and (entry := optimizer.state.pop(old, None)):
-                    optimizer.state[successors[old]] = fitted_state(
-                        entry, names[old], successors[old], optimizer, group
-                    )
-            group["params"][:] = [successors.get(parameter, parameter) for parameter in group["params"]]
+        move_optimizer(optimizer, successors, names)
     for old, new in successors.items():
         _supersede(old, new)
+
+
+def move_optimizer(optimizer: Optimizer, successors: dict[Tensor, Tensor], names: dict[Tensor, str]) -> None:
+    for group in optimizer.param_groups:
+        for old in group["params"]:
+            if old in successors and (entry := optimizer.state.pop(old, None)):
+                optimizer.state[successors[old]] = fitted_state(entry, names[old], successors[old], optimizer, group)
+        group["params"][:] = [successors.get(parameter, parameter) for parameter in group["params"]]
 
 
 def _carry_gradients(successors: dict[Tensor, Tensor], unit: Unit) -> None:
