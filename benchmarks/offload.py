@@ -34,13 +34,16 @@ class Job:
 
 
 ROWS = {  # the job, its contenders, and targets as (slower, quicker, least ratio)
-    "large": (Job(4096, 20), ["floor", "auto", "fsdp2"], [("fsdp2", "auto", 3)]),
+    "large": (
+        Job(4096, 20, steps=3),
+        ["floor", "auto", *(f"auto:{size}GB" for size in (68, 60, 52, 44, 36)), "fsdp2", "deepspeed"],
+        [("fsdp2", "auto", 3), ("deepspeed", "auto", 1)],
+    ),
     "small": (
         Job(2048, 16),
         ["floor", "resident", "auto", "cpu", "fsdp2"],
         [("fsdp2", "cpu", 2), ("resident", "auto", 0.97)],
     ),
-    "budgets": (Job(4096, 20, steps=2), [f"auto:{size}GB" for size in (72, 64, 56, 48, 40)], []),
     "largest": (Job(4096, 49, steps=1, recomputes=True), ["auto"], []),
     "too-large-for-fsdp2": (Job(4096, 32, steps=1, recomputes=True), ["fsdp2"], []),
 }
@@ -176,15 +179,35 @@ def run_row(job, names, targets):
             print(
                 f"- {quicker} over {slower}: {ratio:.2f}x (target {target}x, {'met' if ratio >= target else 'MISSED'})"
             )
+    return results
+
+
+def plot(results, path):
+    from matplotlib.figure import Figure
+
+    axes = (figure := Figure(figsize=(6.4, 3.6), layout="tight")).subplots()
+    ours = sorted((found["GPU GiB"], found["ms"]) for name, found in results.items() if name.startswith("auto"))
+    axes.plot(*zip(*ours, strict=True), "o-", label="AutoOffloadPolicy, at several budgets")
+    for name, label in {"fsdp2": "FSDP2 with CPUOffloadPolicy", "deepspeed": "ZeRO-Offload"}.items():
+        if name in results:
+            axes.plot(results[name]["GPU GiB"], results[name]["ms"], "s", label=label)
+    if "floor" in results:
+        axes.axhline(results["floor"]["ms"], color="grey", linestyle=":", label="Forward and backward alone")
+    axes.set(xlabel="Peak GPU memory, GiB", ylabel="Step, ms", ylim=(0, None))
+    axes.legend(frameon=False)
+    figure.savefig(path)
 
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks.offload", description=__doc__)
     parser.add_argument("rows", nargs="+", choices=ROWS)
     parser.add_argument("--contenders", nargs="+", help="such as auto:40GB or deepspeed; default: the row's own")
+    parser.add_argument("--plot", metavar="FILE", help="draw the last row's step time against GPU memory")
     arguments = parser.parse_args()
     for job, names, targets in map(ROWS.get, arguments.rows):
-        run_row(job, arguments.contenders or names, targets)
+        results = run_row(job, arguments.contenders or names, targets)
+    if arguments.plot:
+        plot(results, arguments.plot)
 
 
 if __name__ == "__main__":

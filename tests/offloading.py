@@ -115,5 +115,8 @@ def some_gpu():
 
 def policy_for(copies):
     """Room for the step itself, and for this many copies of a rank's weights. Training with Adam takes four."""
-    in_use = torch.cuda.memory_allocated() + 8 * BLOCK_BYTES if DEVICE == "cuda" else 0
+    in_use = 0
+    if DEVICE == "cuda":
+        WideBlock().cuda().double()(batch(0, 0)).sum().backward()  # cuBLAS takes its workspaces
+        in_use = torch.cuda.memory_allocated() + 5 * BLOCK_BYTES  # gathered weights, which the simulation leaves out
     return AutoOffloadPolicy(in_use + int(BLOCK_BYTES * (7 + copies * DEPTH / dist.get_world_size())))

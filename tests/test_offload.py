@@ -68,7 +68,7 @@ def kinds_away(model):
 
 @pytest.mark.parametrize(
     ("copies", "away"),
-    [(6, set()), (3, {Kind.STATE}), (1.5, {Kind.STATE, Kind.GRADIENT}), (0.1, set(Kind)), ("cpu", None)],
+    [(6, set()), (3, {Kind.STATE}), (1.1, {Kind.STATE, Kind.GRADIENT}), (0.1, set(Kind)), ("cpu", None)],
 )
 @on_ranks(1, 2, modes=MODE)
 def test_each_budget_gives_the_plain_result_and_spills_only_what_it_must(rank, copies, away):
@@ -101,7 +101,8 @@ def test_stock_optimizers_and_accumulation(rank, make, copies):
 
 @on_ranks(1, modes=MODE)
 def test_a_larger_batch_moves_state_away_and_back(rank):
-    rows = {"rows": lambda step: ROWS * (12 if step >= 3 else 1), "steps": range(5)}
+    factor = 32 if DEVICE == "cuda" else 12  # the simulation counts some activations twice
+    rows = {"rows": lambda step: ROWS * (factor if step >= 3 else 1), "steps": range(5)}
     expected, peaks, away = plain_run(**rows), [], []
     with some_gpu() as peak:
         model, policy = offloaded(4.2)
@@ -253,7 +254,7 @@ def test_a_budget_below_the_activations_is_refused(rank):
     with some_gpu():
         model, _ = offloaded(0.1)
         with pytest.raises(ShardwiseError, match=r"gpu_memory is .* cannot be offloaded"):
-            model(batch(0, rank, 16 * ROWS))
+            model(batch(0, rank, 32 * ROWS))
         assert model(batch(0, rank)).isfinite().all()
 
 

@@ -8,13 +8,22 @@ from shardwise.mesh import job_table
 from shardwise.offload.automatic import Automatic
 from shardwise.offload.gpu import gpu_for
 from shardwise.offload.measured import local_or_norm
-from shardwise.offload.offloading import check_optimizer_fits, placed_beside
+from shardwise.offload.offloading import Row, check_optimizer_fits, placed_beside, update_stages
 from shardwise.offload.on_host import OnHost
 from shardwise.offload.pinned import any_leases
 from shardwise.offload.residence import Residence
 from shardwise.policies import AutoOffloadPolicy, CPUOffloadPolicy, OffloadPolicy
 
-__all__ = ["Residence", "any_leases", "check_optimizer_fits", "local_or_norm", "placed_beside", "residence_for"]
+__all__ = [
+    "Residence",
+    "Row",
+    "any_leases",
+    "check_optimizer_fits",
+    "local_or_norm",
+    "placed_beside",
+    "residence_for",
+    "update_stages",
+]
 
 
 def residence_for(policy: OffloadPolicy, device: torch.device) -> Residence:

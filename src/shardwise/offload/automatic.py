@@ -4,7 +4,7 @@ Activations fill the GPU towards the end of forward, and gradients towards the e
 leaves during forward, and as much as fits comes back during the last backward before a step.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,7 @@ from shardwise import _torch
 from shardwise.errors import ShardwiseError
 from shardwise.offload.demand import Demand, Need
 from shardwise.offload.gpu import Gpu
-from shardwise.offload.offloading import Offloading
+from shardwise.offload.offloading import Offloading, Row
 from shardwise.offload.pinned import lease_of
 from shardwise.offload.store import Kind, Store
 from shardwise.sizes import shown_bytes, usable_gpu_memory
@@ -24,6 +24,7 @@ from shardwise.transport.base import Supply
 from shardwise.transport.packing import owned
 
 UNKNOWN_SHARE = 1 / 3  # of the budget, kept free for work that has never been measured
+LINK_SHARE = 0.14  # bytes that can cross the link while the GPU updates one byte of weights
 TEMPORARIES = 3  # of one parameter's size, in an optimizer that updates them one by one
 
 
@@ -37,6 +38,7 @@ class Automatic(Offloading):
         self.supply = Supply(_located, gpu.inward)
         self._backwards, self._backwards_per_step = 0, 1
         self._slowed: list[dict] = []
+        self._room_for_state: int | None = None  # at the end of the next forward
 
     @property
     def gpu_room(self) -> int:
@@ -122,9 +124,28 @@ class Automatic(Offloading):
             temporaries = max(temporaries, TEMPORARIES * self.store.largest, size * bool(group.get("foreach")))
         self._make_room(temporaries)
 
+    def update_stages(self, rows: list[Row]) -> Iterator[list[Row]]:
+        """The link would idle while the GPU updates what it holds. So some goes first, and leaves in that time."""
+        surplus = 0 if self._room_for_state is None else self.store.here[Kind.STATE] - self._room_for_state
+        if surplus <= 0:
+            yield rows
+            return
+        here, away = [], []
+        for row in rows:
+            (away if any(map(lease_of, row[:4])) else here).append(row)
+        early, most = [], min(surplus, LINK_SHARE * sum(row[0].nbytes for row in here))
+        while here and (most := most - 2 * here[-1][0].nbytes) >= 0:
+            early.append(here.pop())
+        yield early
+        for row in early:
+            for moment in row[2:4]:
+                self.store.send_tensor(moment)
+        yield from (here, away)
+
     def after_step(self, optimizer: Optimizer) -> None:
         self._restore_kernels()
-        self._add_state(optimizer)
+        if self._add_state(optimizer):
+            self.flush()
         super().after_step(optimizer)
 
     def _find_budget(self) -> int:
@@ -150,6 +171,7 @@ class Automatic(Offloading):
             store.send(Kind.WEIGHT, store.here[Kind.WEIGHT] - at_turn)
             room -= store.fetch(Kind.WEIGHT, min(at_turn - store.here[Kind.WEIGHT], room))
         weights = store.here[Kind.WEIGHT] if in_backward else max(min(weights, at_turn), store.here[Kind.WEIGHT])
+        self._room_for_state = at_turn - weights
         spare_at_end = at_end - weights - store.here[Kind.GRADIENT] - to_come
         spare = spare_at_end if in_backward else at_turn - weights - store.here[Kind.GRADIENT]
         store.send(Kind.STATE, store.here[Kind.STATE] - spare)

@@ -22,6 +22,7 @@ from shardwise.offload.residence import Residence
 from shardwise.sizes import shown_bytes
 
 _live: "weakref.WeakSet[Offloading]" = weakref.WeakSet()
+Row = tuple  # of AdamW: a local weight, its gradient, its two moments, amsgrad's third or None, and its step
 MOST_PARCELS = 2  # buckets of gradients that may be leaving at once; each holds its GPU memory until it has left
 
 
@@ -65,6 +66,9 @@ class Offloading(Residence):
 
     def after_step(self, optimizer: Optimizer) -> None:
         self.pool.trim()
+
+    def update_stages(self, rows: list[Row]) -> Iterator[list[Row]]:
+        yield rows
 
     def check_optimizer(self, optimizer: Optimizer) -> None:
         """Adam's state has a known size. Another's is checked as it is made."""
@@ -126,6 +130,12 @@ def placed_beside(state: Tensor, parameter: Tensor) -> Tensor:
     if placed is local or local is state:
         return state if placed is local else placed
     return _torch.wrap(placed, _torch.spec_of(state))  # type: ignore[arg-type]
+
+
+def update_stages(rows: list[Row]) -> Iterable[list[Row]]:
+    """The rows in the order that suits their offload. Update each stage before asking for the next."""
+    residence = next((each for each in list(_live) if each.holds(rows[0][0])), None) if rows and _live else None
+    return residence.update_stages(rows) if residence else [rows]
 
 
 def check_optimizer_fits(optimizer: Optimizer) -> None:

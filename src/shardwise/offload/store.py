@@ -67,21 +67,16 @@ class Store:
             self._count(piece, 1)
             self.largest = max(self.largest, piece.nbytes)
 
-    def send(self, kind: Kind, nbytes: int) -> int:
-        """Start moving at least this much to the host, if there is that much. Gives what is then missing."""
+    def send(self, kind: Kind, nbytes: int) -> None:
+        """Start moving at least this much to the host, if there is that much."""
         for piece in reversed([*self._places[kind, False]]) if nbytes > 0 else ():
-            if piece in self._moves:
-                self._finish(piece)
-            if nbytes > 0 and (tensor := _movable(piece)) is not None:
-                lease = self._pool.lease(piece.nbytes)
-                self.host_is_full = lease is None
-                if lease is None:
-                    break
-                self._start(piece, tensor, lease.on_gpu(tensor), tensor, lease.on_host(tensor))
-                nbytes -= piece.nbytes
-            if nbytes <= 0:
+            nbytes -= self._send(piece)
+            if nbytes <= 0 or self.host_is_full:
                 break
-        return nbytes
+
+    def send_tensor(self, tensor: Tensor) -> None:
+        if (piece := self._pieces.get(id(tensor))) is not None and not piece.is_away:
+            self._send(piece)
 
     def fetch(self, kind: Kind, nbytes: int) -> int:
         """Start moving at most this much back, the last to leave first. Gives how much."""
@@ -111,6 +106,18 @@ class Store:
     def finish_all(self) -> None:
         for piece in [*self._moves]:
             self._finish(piece)
+
+    def _send(self, piece: _Piece) -> int:
+        if piece in self._moves:  # arriving
+            self._finish(piece)
+        if piece.is_away or (tensor := _movable(piece)) is None:
+            return 0
+        lease = self._pool.lease(piece.nbytes)
+        self.host_is_full = lease is None
+        if lease is None:
+            return 0
+        self._start(piece, tensor, lease.on_gpu(tensor), tensor, lease.on_host(tensor))
+        return piece.nbytes
 
     def _start(self, piece: _Piece, tensor: Tensor, target: Tensor, source: Tensor, copy: Tensor) -> None:
         lane = self._gpu.inward if piece.is_away else self._gpu.outward

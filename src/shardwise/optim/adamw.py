@@ -10,8 +10,8 @@ from torch.distributed.tensor import DTensor
 from torch.optim.adam import adam
 
 from shardwise import _torch
-from shardwise.offload import any_leases, check_optimizer_fits, local_or_norm, placed_beside
-from shardwise.optim.sharing import Row, update_on_both
+from shardwise.offload import Row, any_leases, check_optimizer_fits, local_or_norm, placed_beside, update_stages
+from shardwise.optim.sharing import update_on_both
 from shardwise.optim.skipping import Skipper
 
 MAX_SKIPPED_STEPS = 10
@@ -103,7 +103,8 @@ class AdamW(torch.optim.AdamW):
             step += 1 if found_inf is None else 1 - found_inf.to(step.device).view(())
         settings = work.group["lr"], *work.group["betas"], getattr(self, "grad_scale", None)
         if work.is_fused and not any(isinstance(setting, Tensor) for setting in settings):
-            update_on_both(work.rows, found_inf, partial(self._run_kernel, work))
+            for rows in update_stages(work.rows):
+                update_on_both(rows, found_inf, partial(self._run_kernel, work))
         else:
             self._run_kernel(work, work.rows, found_inf)
 

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from shardwise import _torch
+from shardwise.offload import Row
 from shardwise.offload.pinned import Lease, any_leases, lease_of
 
-Row = tuple  # a local weight, its gradient, its two moments, amsgrad's third or None, and its step
 Update = Callable[[list[Row], Tensor | None], None]
 
 # Billions of parameters a second, on an H100's host. Fixed, since the two round differently and runs should repeat.
