@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from models import Block, Net, build, net_loss, on_grid, pair, random, shard, sharded_pair, tokens
-from parity import adam, assert_same_gradients, backward_both, is_gathered, train_both, whole
+from parity import adam, assert_same_gradients, assert_same_weights, backward_both, is_gathered, train_both, whole
 from ranks import COLLECTIVE_MODES, ONE_MODE, on_ranks
 from test_auto_shard import tiny_transformer
 from test_autograd import AddsALoss
@@ -252,3 +252,19 @@ def test_generate_through_adapters_ends_at_different_lengths(rank):
     options = {"input_ids": tokens(rank), "max_new_tokens": 2 + 3 * rank, "do_sample": False}
     assert torch.equal(model.generate(**options), plain.generate(**options))
     backward_both(model, plain, loss=lambda net, step, r: net(input_ids=tokens(r), labels=tokens(r)).loss)
+
+
+class Generating(Net):
+    def generate(self, x):
+        with torch.no_grad():
+            return self(x)
+
+
+@on_ranks(2)
+def test_a_forward_with_no_backward_leaves_the_model_at_rest(rank):
+    model, plain = sharded_pair(Generating)
+    assert_close(model.generate(random(3, 8)), plain.generate(random(3, 8)))
+    for net in (model, plain):
+        net.head.weight.data.mul_(2)
+        net.double()
+    assert_same_weights(model, plain)

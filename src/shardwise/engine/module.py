@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.distributed.fsdp import FSDPModule as TorchMarker
 
 from shardwise import _torch
+from shardwise.engine.borrowing import stop_watching
 from shardwise.engine.module_calls import call_gathered
 from shardwise.engine.parameter import Exposure
 from shardwise.engine.schedule import schedule_for
@@ -48,9 +49,13 @@ class FSDPModule(TorchMarker):
             unit.expose(Exposure.SHARDS)
         return _blank_module, (self._plain_class,), self.__getstate__()
 
+    def _get_name(self) -> str:
+        return self._plain_class.__name__  # transformers tells by this whether a model's labels need shifting
+
     def _apply(self, *args: Any, **kwargs: Any) -> Any:
         unit = _unit(self)
         for needed in unit.needs:
+            stop_watching(parameter.sharded for parameter in needed.parameters)
             needed.free()
             for bucket in needed.buckets:
                 bucket.unlink()

@@ -75,10 +75,10 @@ class Schedule:
         if not recomputes and (output_nodes or may_recompute):
             unit.next_in_backward, call.last_left = call.last_left, unit
             unit.recomputes_due += may_recompute
-        hides_outputs = not output_nodes and _torch.next_node_number() != use.first_node
+        has_recorded = _torch.next_node_number() != use.first_node  # `generate` turns recording off inside itself
         for needed in unit.needs:
             keep = needed.keeps_after_forward and not recomputes
-            if (keep or hides_outputs) and records and not recomputes and not needed.held:
+            if (keep or not output_nodes) and has_recorded and records and not recomputes and not needed.held:
                 needed.held_from = use.first_node
             linger = recomputes or (len(needed.modules) > 1 and not needed.nearby_size)
             keep_nearby = call.leaves_graph and needed.nearby_size is not None

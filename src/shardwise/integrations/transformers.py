@@ -1,6 +1,5 @@
 """The `Trainer` of transformers, on a sharded model."""
 
-import functools
 import math
 import os
 from collections.abc import Mapping
@@ -61,10 +60,6 @@ class Trainer(transformers.Trainer):
         self.accelerator.shard(model)
         # Kept, since each step would otherwise walk the model to clip, and again to count operations.
         self._parameters, self._operations_per_item = list(model.parameters()), None
-        for module in model.modules():
-            # The Trainer tells by this name whether to shift the labels that it smooths.
-            if isinstance(module, transformers.PreTrainedModel) and hasattr(type(module), "_plain_class"):
-                module._get_name = functools.partial(str, module._plain_class.__name__)
 
     def _wrap_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> nn.Module:
         self._move_model_to_device(self.model, self.args.device)  # some settings keep the Trainer from doing that

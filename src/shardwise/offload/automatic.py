@@ -130,7 +130,8 @@ class Automatic(Offloading):
         if surplus <= 0:
             yield rows
             return
-        here, away = [], []
+        here: list[Row] = []
+        away: list[Row] = []
         for row in rows:
             (away if any(map(lease_of, row[:4])) else here).append(row)
         early, most = [], min(surplus, LINK_SHARE * sum(row[0].nbytes for row in here))

@@ -70,6 +70,9 @@ class AdamW(torch.optim.AdamW):
                 self._update(work, found_inf)
         return loss
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        _torch.call_plainly(super().zero_grad, (set_to_none,), {})  # after a forward, each use of a shard is slow
+
     def _offloaded_norms(self) -> list[Tensor] | None:
         if not any_leases():
             return None
