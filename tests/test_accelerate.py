@@ -31,6 +31,7 @@ class Tally:
 def train(kind="adamw", save=None, resume=None, prepares="together", by_value=False, **options):
     make = Accelerator if rank_count() > 1 else accelerate.Accelerator
     accelerator = make(gradient_accumulation_steps=2, step_scheduler_with_optimizer=False, **options)
+    torch.backends.cuda.matmul.allow_tf32 = False  # with a compiler, Accelerate turns it on for the whole process
     model, tally = regressor(), Tally()
     if accelerator.process_index:
         torch.nn.init.zeros_(model[0].weight)  # as under DDP, only rank 0's values count

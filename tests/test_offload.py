@@ -227,7 +227,7 @@ def test_results_survive_a_slow_stream(rank, delayed, copies):
 @on_ranks(1, 2, modes=MODE)
 def test_spilling_state_changes_no_bit_under_mixed_precision(rank):
     results, precision = [], shardwise.MixedPrecisionPolicy(torch.bfloat16)
-    for copies in (None, 1.2):
+    for copies in (None, 0.8):
         with some_gpu():
             model, policy = build(Deep).float(), copies and policy_for(copies)
             shard(*model.blocks, model, mp_policy=precision, offload_policy=policy or shardwise.OffloadPolicy())
