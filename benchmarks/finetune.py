@@ -149,6 +149,12 @@ class LateClock(transformers.TrainerCallback):
         return (self.times[1] - self.times[0]) / (self.row.steps - self.row.steps // 2)
 
 
+def save_gathered(model, folder):
+    weights = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
+    if dist.get_rank() == 0:
+        model.save_pretrained(folder / "out", state_dict=weights)
+
+
 def fsdp2_loop(row, folder):
     model, mesh, clock = load_plainly(row, folder), init_device_mesh(row.device, (row.ranks,)), LateClock(row)
     for module in [*(each for each in model.modules() if type(each).__name__ in model._no_split_modules), model]:
@@ -165,9 +171,7 @@ def fsdp2_loop(row, folder):
         optimizer.zero_grad()
         total += loss.detach()
         clock.note(step)
-    weights = get_model_state_dict(model, options=StateDictOptions(full_state_dict=True, cpu_offload=True))
-    if dist.get_rank() == 0:
-        model.save_pretrained(folder / "out", state_dict=weights)
+    save_gathered(model, folder)
     dist.all_reduce(total)
     return Result(total.item() / row.ranks / row.steps, clock.step_seconds())
 
@@ -191,7 +195,7 @@ def trainer(row, folder, shards):
         logging_nan_inf_filter=False,  # which would wait for the GPU in each step
         disable_tqdm=True,
         report_to=[],
-        **(fsdp2 if shards else {"ddp_find_unused_parameters": False, "ddp_broadcast_buffers": False}),
+        **(fsdp2 if shards else {"ddp_find_unused_parameters": False}),
     )
     examples = [
         {"input_ids": ids, "labels": labels} for ids, labels in torch.from_numpy(np.load(folder / "batches.npy"))
@@ -201,7 +205,7 @@ def trainer(row, folder, shards):
     loss = stock.train().training_loss
     if not isinstance(stock.model_wrapped, FSDPModule if shards else torch.nn.parallel.DistributedDataParallel):
         raise RuntimeError(f"The Trainer ran a {type(stock.model_wrapped).__name__}, which is not the peer wanted.")
-    stock.save_model()
+    save_gathered(stock.model, folder)
     dist.all_reduce(total := torch.tensor(loss, device=row.device))
     return Result(total.item() / row.ranks, clock.step_seconds())
 

@@ -195,6 +195,7 @@ def test_only_a_job_that_would_gain_is_compiled(tmp_path, tiny_gpt2, text_file):
         (["--data", "two.txt", "--chat-template", "two.txt"], "does not work as a chat template"),
         (["--steps", "3", "--epochs", "2"], "only one of --epochs and --steps"),
         (["--eval-every", "3"], "Add --holdout"),
+        (["--no-lora", "--lora-rank", "4"], "LoRA is turned off"),
         (["--lora"], "Name one with --model"),
         (["--encoding", "base64"], "not an encoding"),
         (["--config", "absent.toml"], "cannot be read"),

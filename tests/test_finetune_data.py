@@ -166,6 +166,11 @@ def test_all_that_is_left_out_is_told(tmp_path):
     ]
 
 
+def test_evaluating_on_a_file_that_is_trained_on_is_told(learn, tmp_path):
+    (note,) = learn([{"text": "a b"}], eval_data=(tmp_path / "a.jsonl",))[1]
+    assert "Not held out" in note
+
+
 def test_a_folder_is_read_in_order_without_the_run_inside_it(tmp_path):
     for name in ("b.txt", "a/z.md", "run/metrics.jsonl", ".git/c.txt"):
         (tmp_path / name).parent.mkdir(exist_ok=True)

@@ -91,4 +91,5 @@ def test_flags_override_the_file_and_saved_settings_read_back(tmp_path):
     assert (request.data, request.schedule) == ((EXAMPLES / "bakery.jsonl",), "cosine")
     (tmp_path / "saved.toml").write_text(as_toml(request))
     assert request_of("--config", tmp_path / "saved.toml") == request
+    assert request_of("--config", tmp_path / "saved.toml", "--lora-rank", 2).lora is None
     assert request_of("--out", "run") == Request(out=Path("run"))

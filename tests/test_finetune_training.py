@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from finetuning import TEXT, read_metrics, save_tiny_model, tiny_config, write_jsonl
-from ranks import DEVICE, ONE_MODE, on_ranks, run_on_ranks
+from ranks import DEVICE, ONE_MODE, USUAL_MODES, on_ranks, run_on_ranks
 from steps import with_graphs
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.testing import assert_close
@@ -62,7 +62,7 @@ def run_on(size, *arguments):
         with sharing_a_gpu():
             return main(["finetune", *map(str, arguments)])
 
-    statuses = run_on_ranks(size, ONE_MODE[0], run)
+    statuses = run_on_ranks(size, USUAL_MODES[size % 2], run)
     assert len(set(statuses)) == 1
     return statuses[0]
 

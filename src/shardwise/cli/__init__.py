@@ -1,6 +1,7 @@
 """The `shardwise` command. Imports torch only once a job has passed the quick checks."""
 
 import argparse
+import os
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -20,6 +21,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except ShardwiseError as error:
         print("shardwise: error:", *str(error).split(), file=sys.stderr)
         return 2 if isinstance(error, InputError) else 1
+    except BrokenPipeError:  # such as from `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except KeyboardInterrupt:
         print("\nshardwise: interrupted", file=sys.stderr)
         return 130

@@ -20,6 +20,7 @@ from shardwise.finetune.request import (
 )
 
 _RIVALS = ({"steps", "epochs"}, {"holdout", "eval_data"})
+_LORA_SIZES = {"lora_rank", "lora_alpha", "lora_targets"}
 _SWITCH = argparse.BooleanOptionalAction
 _COUNT, _AUTO = number(int, 1), ["auto", "on", "off"]
 
@@ -46,9 +47,9 @@ def request_from(parser: argparse.ArgumentParser, options: dict[str, Any]) -> Re
         except InputError as error:
             raise InputError(f"{path}: {error}") from None
         del from_file["run"]
-    for rivals in _RIVALS:
-        if rivals & options.keys():
-            from_file = {name: value for name, value in from_file.items() if name not in rivals}
+    overridden = {name for rivals in _RIVALS if rivals & options.keys() for name in rivals}
+    overridden |= _LORA_SIZES if options.get("lora") is False else {"lora"} if _LORA_SIZES & options.keys() else set()
+    from_file = {name: value for name, value in from_file.items() if name not in overridden}
     options = {name: tuple(v) if isinstance(v, list) else v for name, v in {**from_file, **options}.items()}
     for rivals in _RIVALS:
         if all(options.get(name) for name in rivals):

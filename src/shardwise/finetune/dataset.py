@@ -6,6 +6,7 @@ from pathlib import Path
 
 from shardwise.errors import InputError
 from shardwise.finetune.data.examples import read_examples
+from shardwise.finetune.data.files import find_files
 from shardwise.finetune.data.notes import Notes
 from shardwise.finetune.data.rows import Rows, write_rows
 from shardwise.finetune.data.tokens import Tokens, write_tokens
@@ -25,6 +26,10 @@ class Dataset:
     notes: Notes
 
     @property
+    def has_replies(self) -> bool:
+        return self.tokens.longest_whole > 0
+
+    @property
     def is_packed(self) -> bool:
         return any(rows is not None and rows.is_packed for rows in (self.training, self.held_out))
 
@@ -39,6 +44,9 @@ def prepare_dataset(request: Request, source: ModelSource, scratch: Path) -> Dat
     eval_tokens = None
     if request.eval_data:
         eval_tokens = _tokenize(request.eval_data, request, source, scratch / "eval", notes, limit)
+        trained, evaluated = (find_files(paths, request.out, Notes()) for paths in (request.data, request.eval_data))
+        for path in sorted({*map(Path.resolve, trained)} & {*map(Path.resolve, evaluated)}):
+            notes.add("Not held out, being in --data too", str(path))
 
     both = [each for each in (tokens, eval_tokens) if each]
     needed = -(-max(each.longest_whole for each in both) // LENGTH_STEP) * LENGTH_STEP

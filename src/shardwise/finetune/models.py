@@ -15,13 +15,13 @@ from shardwise.auto import auto_shard
 from shardwise.checkpoint.folders import sync
 from shardwise.checkpoint.party import current_party
 from shardwise.errors import InputError
-from shardwise.finetune.data.files import read_pieces
+from shardwise.finetune.data.files import PIECE_CHARACTERS, read_pieces
 from shardwise.finetune.request import ADAPTER_FOLDER, MODEL_FOLDER, NO_TEMPLATE
 from shardwise.pretrained import from_pretrained, save_pretrained
 from shardwise.pretrained.loading import weight_files
 
 NEW_VOCABULARY_SIZE = 2048
-TOKENIZER_SAMPLE_CHARACTERS = 100 << 16
+TOKENIZER_SAMPLE_CHARACTERS = 100 * PIECE_CHARACTERS
 NEW_CHAT_TEMPLATE = (
     "{% for message in messages %}{{ message.role + ':\\n' + message.content + eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}{{ 'assistant:\\n' }}{% endif %}"
@@ -65,7 +65,7 @@ def new_model(text: Iterable[str]) -> ModelSource:
     sample, characters = [], 0
     for piece in text:
         sample.append(piece)
-        if (characters := characters + max(len(piece), 64)) >= TOKENIZER_SAMPLE_CHARACTERS:
+        if (characters := characters + min(len(piece) + 1, PIECE_CHARACTERS)) >= TOKENIZER_SAMPLE_CHARACTERS:
             break
     fitted.train_from_iterator(sample, vocab_size=NEW_VOCABULARY_SIZE, special_tokens=[end], show_progress=False)
     backend = tokenizers.Tokenizer.from_str(fitted.to_str())

@@ -77,7 +77,7 @@ class Request:
 
     @property
     def uses_lora(self) -> bool:
-        return bool(self.lora_rank or self.lora_alpha or self.lora_targets) if self.lora is None else self.lora
+        return bool(self.lora or self.lora_rank or self.lora_alpha or self.lora_targets)
 
     def check(self) -> None:
         for path in (*self.data, *self.eval_data):
@@ -85,6 +85,8 @@ class Request:
                 problem = "is not a file or a folder" if path.exists() else "does not exist"
                 raise InputError(f"{path} {problem}. Give the path of a file or a folder of data.")
         self._check_out()
+        if self.uses_lora and self.lora is False:
+            raise InputError("LoRA is turned off, but its rank, alpha or targets are set. Leave out one or the other.")
         if self.uses_lora and self.model is None:
             raise InputError("LoRA adapts a trained model. Name one with --model.")
         if self.uses_lora and self.tensor_parallel > 1:

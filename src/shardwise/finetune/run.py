@@ -63,7 +63,7 @@ def _prepare_together(request: Request, scratch: Path) -> Job | None:
             job = _prepare_alone(request, scratch)
         except InputError as error:
             return _Verdict(problem=str(error))
-        return _Verdict(settings={**settings_of(job), "model": None} if job else None)  # its folder may differ
+        return _Verdict(settings=_comparable(job) if job else None)
 
     verdicts = launch(attempt, device=request.device if torch.cuda.is_available() else "cpu")
     for rank, verdict in enumerate(verdicts):
@@ -79,6 +79,11 @@ def _prepare_together(request: Request, scratch: Path) -> Job | None:
         if changes := differences(first, verdict.settings, ("is", f"on rank {rank}")):
             raise InputError(f"The ranks differ. On rank 0, {changes}. Give all hosts the same files and flags.")
     return job
+
+
+def _comparable(job: Job) -> dict[str, Any]:
+    """Hosts may keep the model's folder in different places."""
+    return {**settings_of(job), "model": job.source.name and Path(job.source.name).name}
 
 
 def _run_rank(job: Job, stop: StopRequest) -> int:

@@ -1,9 +1,11 @@
 """What a finished run says about itself."""
 
+import itertools
 import json
 import resource
 import sys
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -52,13 +54,14 @@ def sample(job: Job, model: Any) -> dict[str, str] | None:
     most, tokenizer = job.source.longest_sequence or sys.maxsize, job.source.tokenizer
     prompt = _prompt(job)[-(most - 1) :]
     tokens = torch.tensor([prompt], device=job.device)
-    stops = np.ravel([*np.ravel(model.generation_config.eos_token_id), tokenizer.eos_token_id]).tolist()
-    stops = [stop for stop in stops if stop is not None]
+    ends = [*np.ravel(model.generation_config.eos_token_id), tokenizer.eos_token_id]
+    stops = [int(end) for end in ends if end is not None]
     written = model.generate(
         input_ids=tokens,
         attention_mask=torch.ones_like(tokens),
         do_sample=False,
         num_beams=1,
+        no_repeat_ngram_size=0 if job.dataset.has_replies else 3,  # a text's likeliest sequel is often a loop
         max_new_tokens=min(job.request.sample_tokens, most - len(prompt)),
         eos_token_id=stops or None,
         pad_token_id=stops[0] if stops else None,
@@ -69,15 +72,17 @@ def sample(job: Job, model: Any) -> dict[str, str] | None:
 
 def _prompt(job: Job) -> list[int]:
     """The user's, or else the start of an example, held out if any is."""
-    tokenizer, asked, has_replies = job.source.tokenizer, job.request.sample_prompt, job.dataset.tokens.longest_whole
+    tokenizer, asked, has_replies = job.source.tokenizer, job.request.sample_prompt, job.dataset.has_replies
     if asked and has_replies and tokenizer.chat_template:
         text = render(tokenizer, [{"role": "user", "content": asked}], asks=True)
         return tokenizer(text, add_special_tokens=False)["input_ids"]
     if asked:
         return opening_of(tokenizer) + tokenizer(asked, add_special_tokens=False)["input_ids"]
     (row,) = (job.dataset.held_out or job.dataset.training).read([0])
-    ends = row[1:] & CONTEXT == 0 if has_replies and row[1] & CONTEXT else row[1:TEXT_PROMPT_TOKENS] & (FIRST | PADDING)
-    return (row[: 1 + ends.nonzero()[0][0] if ends.any() else TEXT_PROMPT_TOKENS] & ID_BITS).tolist()
+    if has_replies:
+        return (row[: 1 + np.argmin(row[1:] & CONTEXT)] & ID_BITS).tolist()
+    rest = itertools.takewhile(lambda token: not token & (FIRST | PADDING), row[1:TEXT_PROMPT_TOKENS])
+    return [int(token & ID_BITS) for token in (row[0], *rest)]
 
 
 def sum_up(job: Job, effort: Effort, peak: int, written: dict[str, str] | None) -> None:
@@ -110,7 +115,7 @@ def _literal(job: Job, name: str) -> str:
     return repr(str((job.out / name).resolve()))
 
 
-def _first_and_last(rows: Any) -> list[float] | None:
+def _first_and_last(rows: Iterable[dict[str, Any]]) -> list[float] | None:
     losses = (row["loss"] for row in rows if row["loss"] is not None)
     first = next(losses, None)
     return None if first is None else [first, *(deque(losses, maxlen=1) or [first])]

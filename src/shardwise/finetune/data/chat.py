@@ -59,7 +59,8 @@ def _through_reply(chat: Chat, index: int, tokenizer: Any) -> tuple[str, int]:
     if not text.startswith(prompt):
         start = next((at for at, (one, other) in enumerate(zip(prompt, text, strict=False)) if one != other), len(text))
     for number, message in enumerate(before, 1):
-        if message["role"] in ("system", "user") and text.find(message["content"].strip(), 0, start) < 0:
+        longest_line = max(message["content"].split("\n"), key=len).strip()  # templates may tidy white space
+        if message["role"] in ("system", "user") and text.find(longest_line, 0, start) < 0:
             raise BadRecord(f"the chat template does not write message {number} before the reply; see --chat-template")
     if start == len(text):
         raise BadRecord(f"the chat template leaves out message {index + 1}; see --chat-template")

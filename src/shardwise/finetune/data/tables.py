@@ -17,6 +17,7 @@ from shardwise.finetune.request import Request
 
 SEPARATORS = (",", "\t", ";", "|")
 HEADER_LINES = 50  # within which the header must be
+SAMPLE_LINES = 10  # below it, which tell separators apart where it has one name
 
 
 @dataclass(frozen=True)
@@ -28,15 +29,16 @@ class Table:
     dialect: dict[str, Any]
 
     def rows(self, notes: Notes) -> Iterator[tuple[str, dict[str, str]]]:
-        """Each with its place. Empty rows, and the header where it is repeated, hold no data."""
+        """Those that are not empty, each with its place."""
         lines = read_lines(self.path, self.request.encoding)
         for number, line in enumerate(islice(lines, self.header_line - 1), 1):
             if re.search(r"\w", line) and not re.fullmatch(r'"?sep=."?\s*', line):
                 notes.add("Not read, being above the header", f"{self.path} line {number}")
         reader, width = csv.reader(lines, strict=True, **self.dialect), len(self.header)
         named = max(index for index, name in enumerate(self.header, 1) if name.strip())
+        next(lines)  # the header
         while True:
-            place = f"{self.path} line {self.header_line + reader.line_num}"
+            place = f"{self.path} line {self.header_line + reader.line_num + 1}"
             try:
                 cells = next(reader)
             except StopIteration:
@@ -50,7 +52,9 @@ class Table:
                 notes.bad_record(
                     place, f"it has {len(cells)} cells under {named} names; quote any that hold a separator"
                 )
-            elif _filled(cells) and _bare(cells[:named]) != _bare(self.header[:named]):
+            elif _bare(cells[:named]) == _bare(self.header[:named]):
+                notes.add("Not read, being the header again", place)
+            elif _filled(cells):
                 yield place, dict(zip(self.header, cells + [""] * width, strict=False))
 
 
@@ -70,7 +74,7 @@ def open_table(path: Path, request: Request, chooser: Chooser) -> Table | None:
             # A header typed as "a, b" shows that such spaces are not part of the text.
             is_spaced = line.count(separator) == line.count(f"{separator} ") > 0
             spaced = {**dialect, "skipinitialspace": is_spaced}
-            header, *below = csv.reader([line, *top[index + 1 :]], **spaced)
+            header, *below = csv.reader([line, *top[index + 1 :][:SAMPLE_LINES]], **spaced)
             too_wide = sum(_filled(row[len(header) :]) > 0 for row in below)
             known = chooser.count_known(header)
             merit = (
