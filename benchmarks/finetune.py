@@ -229,6 +229,13 @@ def timed(engine, row, folder):
     return replace(result, seconds=time.perf_counter() - start, peak_bytes=torch.cuda.max_memory_reserved())
 
 
+def start_ranks(row):
+    """The command asks for huge pages, so every engine gets them."""
+    return RankPool(
+        row.ranks, row.device, lambda rank: {"THP_MEM_ALLOC_ENABLE": os.getenv("THP_MEM_ALLOC_ENABLE", "1")}
+    )
+
+
 def measure(engine, row, folder, pool):
     """On the CPU, memory is the peak of the ranks' summed PSS, which counts a shared page once."""
     ranks, samples, done = [psutil.Process(pid) for pid in pool.run(os.getpid)], [], threading.Event()
@@ -256,12 +263,12 @@ def run_row(name, row, folder):
         "| Engine | Job, s | Tokens/s, whole job | Tokens/s, second half | Peak MiB | Mean loss |\n|---|" + "---:|" * 5
     )
     with contextlib.ExitStack() as stack:
-        pool = stack.enter_context(RankPool(row.ranks, row.device))
+        pool = stack.enter_context(start_ranks(row))
         pool.run(partial(set_up, row, folder))
         for engine in ("shardwise", *row.targets):
             if row.device == "cpu":  # memory is read from the processes, so each engine needs new ones
                 pool.close()
-                pool = stack.enter_context(RankPool(row.ranks, row.device))
+                pool = stack.enter_context(start_ranks(row))
             results[engine] = found = measure(engine, row, folder, pool)
             speeds = f"{tokens * row.steps / found.seconds:,.0f} | {tokens / found.late_step_seconds:,.0f}"
             memory = f"{found.peak_bytes / 2**20:,.0f}"

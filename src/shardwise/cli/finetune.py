@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import sys
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -65,9 +66,19 @@ def _run(parser: argparse.ArgumentParser, options: dict[str, Any]) -> int:
     join_slurm_step()
     if "RANK" not in os.environ:  # ranks that exist already check together
         request.check()
+    _ask_for_huge_pages()
     from shardwise.finetune.run import finetune
 
     return finetune(request)
+
+
+def _ask_for_huge_pages() -> None:
+    """A vocabulary's gradients are mapped anew in each step. In small pages, that can be 40% of a step on the CPU.
+
+    PyTorch reads the variable once, so this must come before its import.
+    """
+    if "torch" not in sys.modules and os.path.exists("/sys/kernel/mm/transparent_hugepage/enabled"):
+        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
 
 
 def _add_data(add: Any) -> None:
