@@ -138,7 +138,7 @@ GOOD = '{"prompt": "a", "completion": "b"}\n'
         ("a.csv", 'prompt,completion\na,b\n"a,b\na,b\n', "line 3 has a quote that is not closed", False),
         ("a.csv", "question,answer,response\na,b,c\n", "'answer', 'response'. Choose with --completion-column", False),
         ("a.csv", "text,prompt,completion\na,b,c\n", "as text or as pairs. Choose with --text-column", False),
-        ("a.csv", "Title\nde;en\na;b\n", "line 2: the columns are 'de', 'en'. Name those", False),
+        ("a.csv", "Title\nde;en\nInhalt;content\na;b\n", "line 2: the columns are 'de', 'en'. Name those", False),
         ("a.parquet", "text", "cannot be read as Parquet", False),
         ("a.xlsx", "text", "Save the sheet as CSV", False),
     ],

@@ -70,21 +70,19 @@ def open_table(path: Path, request: Request, chooser: Chooser) -> Table | None:
     candidates = []
     for separator in [request.separator] if request.separator else SEPARATORS:
         dialect: dict[str, Any] = {"delimiter": separator, "quoting": quoting}
+        widest_above = 0
         for index, line in enumerate(top):
             # A header typed as "a, b" shows that such spaces are not part of the text.
             is_spaced = line.count(separator) == line.count(f"{separator} ") > 0
             spaced = {**dialect, "skipinitialspace": is_spaced}
             header, *below = csv.reader([line, *top[index + 1 :][:SAMPLE_LINES]], **spaced)
             too_wide = sum(_filled(row[len(header) :]) > 0 for row in below)
-            known = chooser.count_known(header)
-            merit = (
-                known,
-                _filled(header) if known else min(_filled(header), 2),
-                -index,
-                -too_wide,
-                separator == usual,
-            )
+            known, filled = chooser.count_known(header), _filled(header)
+            if known == 1 and not chooser.is_told and widest_above >= max(filled, 2):
+                known = 0  # more likely a row of data, with a cell that happens to be a usual name
+            merit = (known, filled if known else min(filled, 2), -index, -too_wide, separator == usual)
             candidates.append((merit, Table(path, request, header, index + 1, spaced)))
+            widest_above = max(widest_above, filled)
     return max(candidates, key=lambda candidate: candidate[0])[1]
 
 
