@@ -137,6 +137,24 @@ def test_losses_that_read_the_roots_weight_run_backward_in_turn(rank):
     assert_same_gradients(model, plain)
 
 
+@pytest.mark.parametrize("reader", ["the parent", "the loss"])
+@on_ranks(2)
+def test_backwards_in_turn_that_read_a_kept_unit_but_not_its_output(rank, reader):
+    def loss(net, step, index):
+        def call(block, x):
+            block(x)
+            return (x @ block.down.weight)[:, :8] if reader == "the parent" else x
+
+        output = net(random(3, 8, seed=100 * step + index), call=call)
+        return (output @ net.blocks[1].down.weight[:5] if reader == "the loss" else output).square().mean()
+
+    model, plain = sharded_pair(reshard_after_forward=False)
+    for net, ranks, scale in ((model, [rank], 1), (plain, range(2), 0.5)):
+        for each in [loss(net, step, index) for step in range(2) for index in ranks]:
+            (scale * each).backward()
+    assert_same_gradients(model, plain)
+
+
 @on_ranks(4, modes=ONE_MODE)
 def test_a_parent_reads_an_unsplit_weight_on_a_grid(rank):
     def make():

@@ -126,6 +126,7 @@ def pass_as_parameter(tensor: Tensor) -> None:
 
 # Autograd
 
+FIRST_TO_RUN = 2**62  # a node number above any that autograd counts to
 current_backward_id = torch._C._current_graph_task_id  # -1 outside a backward
 next_node_number = torch._C._autograd._get_sequence_nr
 backward_keeps_graph = torch._C._autograd._get_current_graph_task_keep_graph  # type: ignore[attr-defined]
@@ -149,12 +150,12 @@ def current_node_number() -> int:
 
 def run_as_soon_as_ready(node: Any) -> None:
     """Autograd picks the ready node with the highest number."""
-    node._set_sequence_nr(2**62)
+    node._set_sequence_nr(FIRST_TO_RUN)
 
 
 def runs_as_soon_as_ready(node: Any) -> bool:
     """True of those that accumulate gradients too."""
-    return node._sequence_nr() >= 2**62
+    return node._sequence_nr() >= FIRST_TO_RUN
 
 
 @functools.cache

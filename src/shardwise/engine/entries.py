@@ -64,7 +64,8 @@ class History:
     def no_longer_kept(self, reached: set[int]) -> list[Use]:
         """The uses whose weights a loss may have read after them, and which another backward has freed since."""
         kept = (use for use in self._since(reached) if use.unit.keeps_after_forward and not use.unit.held)
-        return [use for use in kept if use.end_node - 1 in reached]
+        highest = max((number for number in reached if number < _torch.FIRST_TO_RUN), default=-1)
+        return [use for use in kept if use.first_node <= highest]
 
     def _since(self, reached: set[int]) -> Iterator[Use]:
         lowest = min(reached)

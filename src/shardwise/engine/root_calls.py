@@ -46,6 +46,7 @@ class RootCall:
     runs: list[AutogradRun] = field(default_factory=list)
     maybe_finished: dict[Bucket, None] = field(default_factory=dict)
     offered: set[Bucket] = field(default_factory=set)
+    kept: dict[Unit, None] = field(default_factory=dict)  # gathered still, after their forward
     last_entered: Unit | None = None
     last_left: Unit | None = None
 
@@ -202,7 +203,7 @@ def _come_to_rest(unit: Unit, call: RootCall) -> None:
     if call.is_backward:
         unit.recomputes_due, unit.held_from = 0, unit.held_from if call.leaves_graph else None
         stays, exposure = unit.held or not unit.options.reshard_after_backward, Exposure.SHARDS
-    elif unit.exposure is Exposure.SHARDS:
+    elif unit.exposure is Exposure.SHARDS and unit not in call.kept:
         return  # freed already, or kept by an earlier call
     else:
         stays, exposure = unit.held, Exposure.GATHERED_ATTRIBUTES

@@ -83,8 +83,11 @@ class Schedule:
             linger = recomputes or (len(needed.modules) > 1 and not needed.nearby_size)
             keep_nearby = call.leaves_graph and needed.nearby_size is not None
             self._traffic.release(needed, keep=keep, linger=linger, keep_nearby=keep_nearby)
-            if linger and not (keep or recomputes or needed.users or needed.held):
-                needed.expose(Exposure.SHARDS)  # a list's weights wait for its next module, but nothing may save them
+            if needed.exposure is Exposure.GATHERED and not (recomputes or needed.users):
+                # The weights may stay, but what runs next must borrow them: nothing would guard its backward.
+                needed.expose(Exposure.SHARDS)
+                if keep or needed.held:
+                    call.kept[needed] = None
         if recomputes:
             unit.hide_if_lent()
         if is_root_call:

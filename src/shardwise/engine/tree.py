@@ -51,7 +51,7 @@ class Tree:
         if self._structure and self._structure.has_changed():
             self._structure = _Structure(self.root)
         for unit in self.units:
-            if unit.exposure is Exposure.GATHERED and not unit.users:
+            if unit.exposure is not Exposure.SHARDS and not unit.users:
                 unit.expose(Exposure.SHARDS)
         if self.is_bound and all(unit.users or all(b.is_current() for b in unit.buckets) for unit in self.units):
             return False
