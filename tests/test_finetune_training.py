@@ -10,7 +10,8 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from finetuning import TEXT, read_metrics, save_tiny_model, tiny_config, write_jsonl
-from ranks import DEVICE, ONE_MODE, USUAL_MODES, on_ranks, run_on_ranks
+from offloading import some_gpu
+from ranks import COLLECTIVE_MODES, DEVICE, ONE_MODE, USUAL_MODES, on_ranks, run_on_ranks
 from steps import with_graphs
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch.testing import assert_close
@@ -21,6 +22,7 @@ from shardwise.cli import main
 from shardwise.errors import InputError
 from shardwise.finetune import training
 from shardwise.finetune.job import prepare
+from shardwise.finetune.memory import Fit
 from shardwise.finetune.models import ModelSource
 from shardwise.finetune.packing import KNOWN_TO_PACK, check_apart
 from shardwise.finetune.placing import sharded_model
@@ -134,6 +136,19 @@ def test_the_result_is_a_plain_runs_however_the_work_is_divided(tmp_path, files,
     out = tmp_path / "run"
     assert run_on(size, *flags_for(files, out, model), *more) == 0
     assert_like_a_plain_run(out, files / model)
+
+
+def test_a_planned_layout_with_offload_gives_a_plain_runs_result(tmp_path, files):
+    flags = flags_for(files, out := tmp_path / "run")
+
+    def run():
+        fit = Fit(micro_batch_size=2, shard_ranks=1, recomputes=True, offloads=True)
+        no_room = mock.patch("shardwise.offload.automatic.usable_gpu_memory", return_value=1)  # so all leaves
+        with sharing_a_gpu(), some_gpu(), mock.patch("shardwise.finetune.job.choose_fit", return_value=fit), no_room:
+            return main(["finetune", *map(str, flags)])
+
+    assert run_on_ranks(2, COLLECTIVE_MODES[0], run) == [0, 0]
+    assert_like_a_plain_run(out, files / "llama")
 
 
 def test_lora_matches_peft_and_resumes_from_its_saved_settings(tmp_path, files):

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import replace
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -10,8 +11,11 @@ import transformers
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
+from shardwise.cli import main
 from shardwise.engine.blocks import choose_blocks
 from shardwise.errors import InputError
+from shardwise.finetune.memory import Fit, choose_fit, fit_on_gpus
+from shardwise.finetune.request import Request
 from shardwise.host_memory import usable
 from shardwise.planning.footprint import measure_footprint
 from shardwise.planning.plan import Footprint, Hardware, make_plan
@@ -123,3 +127,37 @@ def test_a_model_that_cannot_run_dry_gets_a_rough_figure():
     with mock.patch.object(blank, "forward", lambda input_ids, **_: input_ids.sum().item()):
         footprint = measure_footprint(blank, torch.float32, torch.float32)
     assert footprint.activations / 3 * 256 == pytest.approx(kept_in_a_real_forward(tiny("llama"), 256), rel=0.5)
+
+
+@pytest.mark.parametrize(
+    ("model", "gib", "flags", "expected"),
+    [
+        (SMALL, 80, {}, Fit(8, 1, False, False)),
+        (SMALL, 40, {}, Fit(4, 1, False, False)),
+        (SMALL, 40, {"micro_batch_size": 8}, Fit(8, 1, True, False)),
+        (SEVEN, 80, {}, Fit(8, 1, True, True)),
+        (SEVEN, 24, {"activation_checkpointing": "off"}, Fit(1, 1, False, True)),
+    ],
+)
+def test_finetune_follows_the_plan(model, gib, flags, expected):
+    assert fit_on_gpus(Request(out=Path(), **flags), model, Hardware(1, gib * GIB), share=8, length=2048) == expected
+
+
+def test_finetune_refuses_what_cannot_fit():
+    with pytest.raises(InputError, match="cannot fit"):
+        fit_on_gpus(Request(out=Path()), SEVENTY, Hardware(1, 24 * GIB, 1, 64 * GIB), share=8, length=2048)
+    huge = transformers.LlamaConfig(hidden_size=1 << 18, intermediate_size=1 << 20, num_hidden_layers=1)
+    with pytest.raises(InputError, match=r"cannot fit.* on each host"):
+        choose_fit(Request(out=Path()), huge, None, "fp32", "cpu", 2, 4, 128)
+
+
+def test_the_command_needs_only_a_config(tmp_path, capsys):
+    transformers.LlamaConfig().save_pretrained(tmp_path)
+    flags = ["plan", "--model", str(tmp_path), "--gpu-memory", "80GB", "--tokens", "4096"]
+    assert main([*flags, "--gpus", "16"]) == main(flags) == main([*flags, "--lora"]) == 0
+    sixteen, one, adapters = capsys.readouterr().out.split("M parameters")[1:]
+    assert "over 8 GPUs, in 2 replicas" in sixteen
+    assert re.search(r"Weights +25.1 GiB.*Offload +AutoOffloadPolicy\(\), with", one, re.S)
+    assert re.search(r"40M of them trained.*Offload +none", adapters, re.S)
+    assert main([*flags, "--host-memory", "16GB"]) == main([*flags, "--gpu-memory", "80"]) == 2
+    assert re.search("would fit with 2 GPUs.*with a unit", capsys.readouterr().err, re.S)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from shardwise import __version__
-from shardwise.cli import doctor, finetune
+from shardwise.cli import doctor, finetune, plan
 from shardwise.cli.parsing import Parser, command
 from shardwise.errors import InputError, ShardwiseError
 from shardwise.finetune.request import need_package
@@ -43,6 +43,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"shardwise {__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     finetune.add_to(commands)
+    plan.add_to(commands)
     _add_checkpoint(commands)
     doctor.add_to(commands)
     return parser

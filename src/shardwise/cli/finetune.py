@@ -136,7 +136,7 @@ def _add_hardware(add: Any) -> None:
     add("--ranks", type=_COUNT, metavar="N", help="default: one per GPU, or else 2 on the CPU")
     add("--device", choices=["cpu", "cuda"], help="default: cuda if there is a GPU")
     add("--tensor-parallel", type=_COUNT, metavar="N", help="ranks that split each layer; default: 1")
-    add("--micro-batch-size", type=_COUNT, metavar="N", help="sequences that a rank runs at once; default: its share")
+    add("--micro-batch-size", type=_COUNT, metavar="N", help="sequences that a rank runs at once; default: what fits")
     add("--activation-checkpointing", choices=_AUTO, help="recompute blocks, to save memory; default: auto")
     add("--compile", choices=_AUTO, help="the step; default: if the job would gain")
 

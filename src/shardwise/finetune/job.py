@@ -13,6 +13,7 @@ from shardwise.finetune.data.examples import read_examples, texts_in
 from shardwise.finetune.data.notes import Notes
 from shardwise.finetune.dataset import Dataset, prepare_dataset
 from shardwise.finetune.lora import ALL_LINEAR, Lora
+from shardwise.finetune.memory import Fit, choose_fit
 from shardwise.finetune.models import ModelSource, choose_template, find_model, new_model
 from shardwise.finetune.request import DEFAULT_BATCH_SIZE, DEFAULT_LORA_RANK, Request
 from shardwise.finetune.schedule import Schedule
@@ -31,6 +32,7 @@ class Job:
     precision: str
     ranks: int
     device: str
+    fit: Fit
 
     @property
     def out(self) -> Path:
@@ -61,7 +63,7 @@ class Job:
     def micro_batches(self) -> int:
         """The number of parts that each share is cut into."""
         share = -(-self.batch_size // self.replicas)
-        return -(-share // (self.request.micro_batch_size or share))
+        return -(-share // self.fit.micro_batch_size)
 
     def evaluates_after(self, step: int) -> bool:
         every = self.request.eval_every or self.batches.steps_per_pass
@@ -88,6 +90,7 @@ def prepare(request: Request, scratch: Path) -> Job:
         raise InputError(f"--warmup is {warmup} steps, but the run has {steps}. Lower it, or give a share such as 0.1.")
     peak = default_rate if request.learning_rate is None else request.learning_rate
     has_bf16 = device == "cuda" and torch.cuda.get_device_capability()[0] >= 8
+    precision, share = request.precision or ("bf16" if has_bf16 else "fp32"), -(-batch_size // replicas)
     return Job(
         request=request,
         source=source,
@@ -95,9 +98,10 @@ def prepare(request: Request, scratch: Path) -> Job:
         dataset=dataset,
         batch_size=batch_size,
         schedule=Schedule(request.schedule, peak, warmup, steps),
-        precision=request.precision or ("bf16" if has_bf16 else "fp32"),
+        precision=precision,
         ranks=ranks,
         device=device,
+        fit=choose_fit(request, source.config, lora, precision, device, ranks, share, dataset.training.length),
     )
 
 

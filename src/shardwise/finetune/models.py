@@ -84,8 +84,7 @@ def new_model(text: Iterable[str]) -> ModelSource:
     return ModelSource(None, config, tokenizer)
 
 
-def find_model(name: str) -> ModelSource:
-    """Check the model and fetch its files, once, before any rank needs them."""
+def find_config(name: str) -> Any:
     quieten()
     try:
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
@@ -99,6 +98,12 @@ def find_model(name: str) -> ModelSource:
         raise InputError(f"'{name}' is a {config.model_type} model, not a causal language model. Choose another.")
     if getattr(config, "quantization_config", None):
         raise InputError(f"'{name}' is quantized, so it cannot be sharded. Choose its unquantized original.")
+    return config
+
+
+def find_model(name: str) -> ModelSource:
+    """Check the model and fetch its files, once, before any rank needs them."""
+    config = find_config(name)
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         if not set(tokenizer("Some text", add_special_tokens=False)["input_ids"]) - set(tokenizer.all_special_ids):

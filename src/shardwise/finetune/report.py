@@ -47,6 +47,13 @@ def announce(job: Job, parameter_count: int, trained_count: int, steps_done: int
         held = f", and {data.held_out.count:,} held out" if data.held_out else ""
         examples = f"{data.tokens.example_count:,} example{'s' * (data.tokens.example_count > 1)}"
         print(f"{examples}; {data.training.count:,}{' packed' * data.is_packed} sequences to train on{held}")
+    measures = {
+        f"{job.micro_batches} micro-batches": job.micro_batches > 1,
+        "activation checkpointing": job.fit.recomputes,
+        "offload to host memory": job.fit.offloads,
+    }
+    if any(measures.values()):
+        print(f"Saving memory by {', '.join(name for name, is_used in measures.items() if is_used)}")
     print(f"Resuming after step {steps_done}\n" * bool(steps_done), end="", flush=True)
 
 

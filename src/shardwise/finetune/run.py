@@ -7,6 +7,7 @@ import sys
 import tempfile
 import time
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,6 +17,7 @@ import torch.distributed as dist
 
 from shardwise.errors import InputError, ShardwiseError
 from shardwise.finetune.job import Job, prepare
+from shardwise.finetune.memory import Fit
 from shardwise.finetune.models import export
 from shardwise.finetune.packing import check_apart
 from shardwise.finetune.placing import sharded_model
@@ -51,6 +53,7 @@ def _prepare_alone(request: Request, scratch: Path) -> Job | None:
 class _Verdict(NamedTuple):
     problem: str | None = None
     settings: dict[str, Any] | None = None
+    fit: Fit | None = None
 
 
 def _prepare_together(request: Request, scratch: Path) -> Job | None:
@@ -63,7 +66,7 @@ def _prepare_together(request: Request, scratch: Path) -> Job | None:
             job = _prepare_alone(request, scratch)
         except InputError as error:
             return _Verdict(problem=str(error))
-        return _Verdict(settings=_comparable(job) if job else None)
+        return _Verdict(settings=_comparable(job), fit=job.fit) if job else _Verdict()
 
     verdicts = launch(attempt, device=request.device if torch.cuda.is_available() else "cpu")
     for rank, verdict in enumerate(verdicts):
@@ -78,7 +81,8 @@ def _prepare_together(request: Request, scratch: Path) -> Job | None:
             )
         if changes := differences(first, verdict.settings, ("is", f"on rank {rank}")):
             raise InputError(f"The ranks differ. On rank 0, {changes}. Give all hosts the same files and flags.")
-    return job
+    fits = (verdict.fit for verdict in verdicts if verdict.fit)  # hosts may have different GPUs
+    return job and replace(job, fit=max(fits, key=lambda fit: fit.caution))
 
 
 def _comparable(job: Job) -> dict[str, Any]:

@@ -23,6 +23,7 @@ def sped_up(step: Callable[..., Any], job: Job, parameter_count: int) -> Callabl
     arithmetic = 6 * parameter_count * job.batch_size * job.length / job.ranks / GPU_FLOPS
     blocks = getattr(job.source.config.get_text_config(), "num_hidden_layers", 1)
     host = HOST_SECONDS_PER_BLOCK * blocks * job.micro_batches
-    graph = (host - arithmetic) * job.steps > GRAPH_SET_UP_SECONDS + GRAPH_SET_UP_STEPS * host
+    graph_pays = (host - arithmetic) * job.steps > GRAPH_SET_UP_SECONDS + GRAPH_SET_UP_STEPS * host
+    graph = graph_pays and not job.fit.offloads
     kernels = arithmetic * job.steps > SECONDS_TO_GAIN_FROM_KERNELS
     return compile(step, kernels=kernels, graph=graph) if graph or kernels else step
