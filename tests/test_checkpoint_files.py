@@ -361,6 +361,14 @@ def test_a_failed_background_save_is_raised_once_on_all_ranks(rank, asks, tmp_pa
     assert torch.equal(state["x"], x) and len(list(tmp_path.iterdir())) == 3
 
 
+def test_a_background_save_with_no_room_for_a_copy_waits(tmp_path):
+    x = torch.ones(1 << 20)
+    with mock.patch("shardwise.checkpoint.saving.host_available", return_value=0):
+        assert async_save({"x": x}, checkpoint_id=tmp_path).done()
+    load(state := {"x": x.zero_()}, checkpoint_id=tmp_path)
+    assert state["x"].eq(1).all()
+
+
 def test_a_failed_background_save_fails_the_process(tmp_path):
     (blocked := tmp_path / "file").touch()
     code = f"import shardwise; shardwise.checkpoint.async_save({{'x': 1}}, checkpoint_id={json.dumps(str(blocked))})"

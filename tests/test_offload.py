@@ -285,3 +285,18 @@ def test_a_containers_limit_counts(tmp_path, monkeypatch, line, folder, names):
     monkeypatch.setattr(host_memory, "CGROUPS", tmp_path)
     monkeypatch.setattr(host_memory, "OWN_CGROUPS", tmp_path / "own")
     assert (host_memory.host_total(), host_memory.host_available()) == (9000, 6000)
+
+
+@pytest.mark.parametrize("copies", [0.1, "cpu"])
+@on_ranks(1, modes=MODE)
+def test_a_loaders_forked_workers_leave_the_host_memory_alone(rank, copies):
+    expected = plain_run()
+    with some_gpu():
+        model, _ = offloaded(copies)
+        loader = torch.utils.data.DataLoader(range(4), num_workers=1, multiprocessing_context="fork")
+        optimizer, losses = ours(model.parameters()), []
+        for steps in (range(2), range(2, 4)):
+            alive = iter(loader)
+            losses += train(model, optimizer, [rank], steps)
+            assert len(list(alive)) == 4
+        assert_close((losses, weights_of(model)), expected)

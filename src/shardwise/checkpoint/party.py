@@ -37,6 +37,7 @@ class Party:
     def __init__(self, channel: Channel) -> None:
         self._channel, self.rank, self.size = channel, channel.index, len(channel.ranks)
         self._saving: Saving | None = None
+        self.pinned_bytes = 0  # that earlier background saves have left in PyTorch's cache
         atexit.register(self._report_at_exit)
 
     def attempt(self, work: Callable[[], Result]) -> Result:

@@ -9,7 +9,7 @@ import json
 import os
 import secrets
 from collections.abc import Iterable, Mapping
-from concurrent.futures import Future
+from concurrent import futures
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,7 @@ from shardwise.checkpoint.shard_file import DTYPE_NAMES, bytes_of, checksum, wri
 from shardwise.checkpoint.stateful import PerRank, is_stateful, model_for
 from shardwise.checkpoint.values import StateDictOptions
 from shardwise.errors import CheckpointError
+from shardwise.host_memory import host_available, ranks_on_host, usable
 from shardwise.parts import cuts_of
 
 COMPARED_ALONE_BYTES = 1 << 16
@@ -45,10 +46,16 @@ def save(state_dict: Mapping[str, Any], *, checkpoint_id: str | os.PathLike) -> 
     _Plan(party, state_dict, checkpoint_id, copies=False).write()
 
 
-def async_save(state_dict: Mapping[str, Any], *, checkpoint_id: str | os.PathLike) -> Future:
-    """As `save`, but this returns once the state is copied to host memory. It first waits for an earlier save."""
+def async_save(state_dict: Mapping[str, Any], *, checkpoint_id: str | os.PathLike) -> futures.Future:
+    """As `save`, but this returns once the state is copied to host memory. It first waits for an earlier save.
+
+    If the host has no room for the copy, it returns only when the checkpoint is written.
+    """
     party = current_party()
-    return party.in_background(_Plan(party, state_dict, checkpoint_id, copies=True).write)
+    saving = party.in_background((plan := _Plan(party, state_dict, checkpoint_id, copies=True)).write)
+    if not plan.has_copies:
+        futures.wait([saving])
+    return saving
 
 
 class _Plan:
@@ -67,7 +74,8 @@ class _Plan:
             raise CheckpointError(f"The ranks must save to one folder, but gave {sorted(folders)[:3]}.")
         self._token = offers[0][1]
         self._leader = [offer[0] for offer in offers].index(outline)  # the first rank with the same keys
-        party.attempt(lambda: self._settle(copies))
+        self.has_copies = copies and self._has_room_for_copies()
+        party.attempt(lambda: self._settle(self.has_copies))
 
     @property
     def _description(self) -> list[Any]:
@@ -165,6 +173,15 @@ class _Plan:
         if coordinate is not None and local.numel() and cutting.writer_of(coordinate) == list(coordinate):
             self._parts[name] = local
         return name
+
+    def _has_room_for_copies(self) -> bool:
+        """PyTorch rounds pinned memory up to a power of two, and keeps it for the next save."""
+        parts, party = self._parts.values(), self._party
+        pinned = sum(1 << (part.nbytes - 1).bit_length() for part in parts if part.is_cuda)
+        needed = max(pinned - party.pinned_bytes, 0) + sum(part.nbytes for part in parts if not part.is_cuda)
+        if has_room := needed * ranks_on_host() <= usable(host_available()):
+            party.pinned_bytes = max(party.pinned_bytes, pinned)
+        return has_room
 
     def _settle(self, copies: bool) -> None:
         """Other threads will read the parts, so the device must have finished with them."""

@@ -109,6 +109,7 @@ class Traffic:
         reduction = bucket.gradients.reduce(used, Sync.EVERYWHERE, self.route, self.turn.weight, only=gradients)
         while (shards := _advance(reduction)) is None:
             pass
+        bucket.unit.residence.flush()  # autograd may add to a gradient that is moving
         return {index: shard.to(bucket.unit.residence.device) for index, shard in shards.items()}
 
     def end(self) -> None:

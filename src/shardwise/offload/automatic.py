@@ -50,7 +50,8 @@ class Automatic(Offloading):
     def settle(self, shard: Tensor) -> Tensor:
         if shard.device == self.device and shard not in self.store:
             self.store.add(shard, Kind.WEIGHT)
-            self._make_room(int(self._budget * UNKNOWN_SHARE))
+            # Not `_make_room`, which raises: the unsharded model may still be on the GPU.
+            self.store.free(self.gpu.usage().current - int(self._budget * (1 - UNKNOWN_SHARE)))
         return shard
 
     def place_state(self, state: Tensor) -> Tensor:

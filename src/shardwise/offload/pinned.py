@@ -1,5 +1,6 @@
 """Page-locked host memory of exact sizes. PyTorch's own allocator rounds each block up to a power of two."""
 
+import contextlib
 import mmap
 import time
 import weakref
@@ -20,7 +21,9 @@ _UNCHECKED_BYTES = 1 << 26  # asking how much is available takes longer than loc
 class _Block:
     def __init__(self, nbytes: int, gpu: Gpu) -> None:
         mapping = mmap.mmap(-1, nbytes, access=mmap.ACCESS_COPY)
-        if hasattr(mmap, "MADV_HUGEPAGE"):
+        with contextlib.suppress(OSError, AttributeError):  # not every system has these
+            # A fork, as of a data loader's worker, would copy the pages or leave the GPU with the wrong ones.
+            mapping.madvise(mmap.MADV_DONTFORK)
             mapping.madvise(mmap.MADV_HUGEPAGE)
         self.memory = torch.frombuffer(mapping, dtype=torch.uint8).zero_()  # on all cores; locking would use one
         self.idle_since = 0.0

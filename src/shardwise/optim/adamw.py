@@ -77,7 +77,8 @@ class AdamW(torch.optim.AdamW):
         if not any_leases():
             return None
         gradients = (parameter.grad for group in self.param_groups for parameter in group["params"])
-        return [local_or_norm(gradient) for gradient in gradients if gradient is not None]
+        found = (local_or_norm(gradient) for gradient in gradients if gradient is not None)
+        return [tensor for tensor in found if tensor.numel()]
 
     def _prepare(self, group: dict[str, Any]) -> _Work | None:
         pairs = [(parameter, gradient) for parameter in group["params"] if (gradient := parameter.grad) is not None]
