@@ -84,7 +84,7 @@ def fit(folder, kind="adamw", resume=None, **options):
     return {"weights": weights, "losses": torch.tensor([before[0]["loss"], first[0]["loss"]])}
 
 
-@pytest.mark.parametrize(("kind", "mode"), zip(["adamw", "sgd"], USUAL_MODES, strict=True))
+@pytest.mark.parametrize(("kind", "mode"), [*zip(["adamw", "sgd"], USUAL_MODES, strict=True)])
 def test_a_trainer_matches_one_process_and_resumes(kind, mode, tmp_path):
     wanted, got = alone(fit, one := tmp_path / "one", kind), sharded(fit, two := tmp_path / "two", kind, mode=mode)[1]
     assert_close(got, wanted)
