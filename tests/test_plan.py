@@ -143,6 +143,14 @@ def test_finetune_follows_the_plan(model, gib, flags, expected):
     assert fit_on_gpus(Request(out=Path(), **flags), model, Hardware(1, gib * GIB), share=8, length=2048) == expected
 
 
+def test_finetune_plans_for_the_smallest_gpu_present():
+    cards = [mock.Mock(total_memory=size * GIB) for size in (80, 40)]
+    with mock.patch.multiple(torch.cuda, device_count=cards.__len__, get_device_properties=cards.__getitem__):
+        config = transformers.LlamaConfig(num_hidden_layers=24)
+        assert choose_fit(Request(out=Path()), config, None, "bf16", "cuda", 2, 1, 128).offloads
+        assert not choose_fit(Request(out=Path()), config, None, "bf16", "cuda", 8, 1, 128).offloads
+
+
 def test_finetune_refuses_what_cannot_fit():
     with pytest.raises(InputError, match="cannot fit"):
         fit_on_gpus(Request(out=Path()), SEVENTY, Hardware(1, 24 * GIB, 1, 64 * GIB), share=8, length=2048)
