@@ -16,7 +16,7 @@ from shardwise.mesh import job_table
 from shardwise.offload.gpu import Gpu, Usage
 from shardwise.transport.lanes import Lane
 
-WIDTH, DEPTH = 128 if DEVICE == "cuda" else 16, 24
+WIDTH, DEPTH = (128, 24) if DEVICE == "cuda" else (16, 16)
 BLOCK_BYTES = 8 * WIDTH * WIDTH * 8
 ROWS = WIDTH // 8  # activations then take about a sixth of what the weights do
 

@@ -49,7 +49,7 @@ def pool_of(size):
 
 def close_pools():
     while _pools:
-        _pools.popitem()[1].close()
+        _pools.popitem()[1].close(kill=True)
 
 
 def run_on_ranks(size, mode, body):

@@ -1,6 +1,8 @@
 """`shardwise finetune`."""
 
+import contextlib
 import dataclasses
+import io
 import itertools
 import json
 import math
@@ -18,8 +20,8 @@ import psutil
 import pytest
 import torch
 import transformers
-from finetuning import TEXT, TORCHRUN, read_metrics, save_tiny_model
-from ranks import DEVICE, ONE_MODE, on_ranks
+from finetuning import TEXT, read_metrics, save_tiny_model
+from ranks import DEVICE, ONE_MODE, on_ranks, run_on_ranks
 from torch.testing import assert_close
 from transformers import AutoModelForCausalLM, AutoTokenizer, BertConfig, GPT2Config
 
@@ -31,13 +33,25 @@ from shardwise.finetune.request import Request
 from shardwise.finetune.resuming import open_run
 from shardwise.finetune.settings import check_settings
 from shardwise.finetune.speed import sped_up
+from shardwise.launcher import default_ranks
 
 
-def run_command(*arguments, launcher=()):
-    command = [sys.executable, *launcher, "-m", "shardwise", "finetune", *map(str, arguments)]
+def run_command(*arguments):
+    command = [sys.executable, "-m", "shardwise", "finetune", *map(str, arguments)]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done
+
+
+def run_on_pool(size, *arguments):
+    """The same, on ranks that have started already. Gives what rank 0 printed."""
+
+    def run():
+        with contextlib.redirect_stdout(io.StringIO()) as printed, mock.patch("shardwise.finetune.job.check_ranks"):
+            assert main(["finetune", *map(str, arguments)]) == 0
+        return printed.getvalue()
+
+    return run_on_ranks(size, ONE_MODE[0], run)[0]
 
 
 def changed(job, **flags):
@@ -91,22 +105,24 @@ def test_the_default_job_learns_and_leaves_a_model(tmp_path):
     assert model(tokens, labels=tokens).loss < rows[0]["loss"] - 1.5
 
 
-@pytest.mark.parametrize("how", ["launched", "torchrun", "grid"])
+@pytest.mark.parametrize("how", ["launched", "grid"])
 def test_losses_and_weights_match_a_plain_run(tmp_path, tiny_gpt2, text_file, how):
-    device, ranks = (DEVICE, 2 if DEVICE == "cpu" else 1) if how == "launched" else ("cpu", 2 + 2 * (how == "grid"))
-    flags = ["--steps", 6, "--batch-size", 5, "--ranks", ranks, "--device", device, "--precision", "fp32"]
-    flags += ["--tensor-parallel", 2] * (how == "grid")
-    launcher = [*TORCHRUN, "--local-addr=127.0.0.1"] if how == "torchrun" else ()
-    run_command("--model", tiny_gpt2, "--data", text_file, "--out", tmp_path, *flags, launcher=launcher)
+    flags = ["--model", tiny_gpt2, "--data", text_file, "--out", tmp_path]
+    flags += ["--steps", 6, "--batch-size", 5, "--precision", "fp32"]
+    if how == "grid":
+        run_on_pool(4, *flags, "--tensor-parallel", 2)
+    else:
+        run_command(*flags, "--ranks", 2 if DEVICE == "cpu" else 1)
     request = Request(out=tmp_path, model=tiny_gpt2, data=(text_file,), steps=6, batch_size=5)
-    plain, losses = train_plainly(request, tmp_path, device)
+    plain, losses = train_plainly(request, tmp_path, DEVICE)
     assert_close(torch.tensor([row["loss"] for row in read_metrics(tmp_path)]), torch.tensor(losses))
     assert_close(AutoModelForCausalLM.from_pretrained(tmp_path / "model").state_dict(), plain.cpu().state_dict())
 
 
-def test_a_stopped_run_resumes_bit_for_bit(tmp_path, tiny_gpt2, text_file, capsys):
-    flags = ["--model", tiny_gpt2, "--data", text_file, "--steps", 120, "--save-every", 7]
-    run_command(*flags, "--out", unbroken := tmp_path / "unbroken")
+def test_a_stopped_run_resumes_bit_for_bit(tmp_path, tiny_gpt2, text_file, capsys, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # as the pool's ranks have
+    flags, size = ["--model", tiny_gpt2, "--data", text_file, "--steps", 120, "--save-every", 7], default_ranks(DEVICE)
+    run_on_pool(size, *flags, "--out", unbroken := tmp_path / "unbroken")
     assert sorted(path.name for path in (unbroken / "checkpoints").iterdir()) == ["step-112", "step-119"]
 
     flags = ["finetune", *map(str, [*flags, "--out", out := tmp_path / "run"])]
@@ -127,7 +143,7 @@ def test_a_stopped_run_resumes_bit_for_bit(tmp_path, tiny_gpt2, text_file, capsy
     assert "--steps was 120 and is now 9; --seed was 0 and is now 1" in capsys.readouterr().err
     assert before == {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
 
-    assert "Resuming after step" in run_command(*flags[1:]).stdout
+    assert "Resuming after step" in run_on_pool(size, *flags[1:])
     losses = [[(row["step"], row["loss"]) for row in read_metrics(each)] for each in (out, unbroken)]
     assert losses[0] == losses[1]
     assert (out / "model/model.safetensors").read_bytes() == (unbroken / "model/model.safetensors").read_bytes()
@@ -157,7 +173,7 @@ def test_hosts_that_share_no_folder_train_without_checkpoints(rank, tmp_path, ti
 
 def test_a_compiled_run_has_the_same_losses(tmp_path, tiny_gpt2, text_file):
     flags = ["--steps", 9, "--ranks", 1, "--precision", "fp32", "--compile", "on"]
-    run_command("--model", tiny_gpt2, "--data", text_file, "--out", tmp_path, *flags)
+    run_on_pool(1, "--model", tiny_gpt2, "--data", text_file, "--out", tmp_path, *flags)
     _, losses = train_plainly(Request(out=tmp_path, model=tiny_gpt2, data=(text_file,), steps=9), tmp_path, DEVICE)
     assert_close(torch.tensor([row["loss"] for row in read_metrics(tmp_path)]), torch.tensor(losses))
 

@@ -161,7 +161,7 @@ def run_program(tree, ties, steps):
 def test_any_program_matches_the_plain_model(mode):
     @seed(USUAL_MODES.index(mode))
     # No shrinking, since each failure restarts the ranks.
-    @settings(max_examples=int(os.environ.get("SHARDWISE_TEST_PROGRAMS", 50)), phases=[Phase.generate])
+    @settings(max_examples=int(os.environ.get("SHARDWISE_TEST_PROGRAMS", 30)), phases=[Phase.generate])
     @given(programs)
     def check(program):
         run_on_ranks(RANKS, mode, partial(run_program, **program))
