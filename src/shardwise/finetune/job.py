@@ -17,6 +17,7 @@ from shardwise.finetune.memory import Fit, choose_fit
 from shardwise.finetune.models import ModelSource, choose_template, find_model, new_model
 from shardwise.finetune.request import DEFAULT_BATCH_SIZE, DEFAULT_LORA_RANK, Request
 from shardwise.finetune.schedule import Schedule
+from shardwise.host_memory import ranks_on_host
 from shardwise.launcher import check_ranks, default_ranks
 from shardwise.mesh import default_device_type, started_by_torchrun
 
@@ -130,7 +131,7 @@ def _choose_ranks(asked: int | None, device: str, tensor_parallel: int) -> int:
             raise InputError(f"--ranks is {asked}, but torchrun or Slurm started {ranks}. Leave --ranks out.")
         # Slurm can show each task a GPU of its own, and no other.
         has_own_gpu = not {"SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND"}.isdisjoint(os.environ)
-        here = 1 if has_own_gpu else int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        here = 1 if has_own_gpu else ranks_on_host()
     else:
         ranks = here = asked or max(default_ranks(device), tensor_parallel)
     try:

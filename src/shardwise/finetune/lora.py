@@ -32,16 +32,20 @@ class Lora:
         """On a model with no memory. PEFT itself passes over a target that matches nothing, if another matches."""
         if self.targets == (ALL_LINEAR,):
             return
-        with torch.device("meta"):
-            model = transformers.AutoModelForCausalLM.from_config(config)
-            names = [f".{name}" for name, _ in model.named_modules()]
-            if strays := [each for each in self.targets if not any(name.endswith(f".{each}") for name in names)]:
-                matrices = (name for name, weight in model.named_parameters() if weight.ndim == 2)
-                layers = dict.fromkeys(name.split(".")[-2] for name in matrices)
-                raise InputError(
-                    f"The model has no layer {quoted(strays)}. Choose --lora-targets from {quoted(layers)}."
-                )
-            try:
-                self.add_to(model)
-            except ValueError:
-                raise InputError("PEFT cannot adapt all of --lora-targets. Name linear or embedding layers.") from None
+        model = blank_model(config)
+        names = [f".{name}" for name, _ in model.named_modules()]
+        if strays := [each for each in self.targets if not any(name.endswith(f".{each}") for name in names)]:
+            matrices = (name for name, weight in model.named_parameters() if weight.ndim == 2)
+            layers = dict.fromkeys(name.split(".")[-2] for name in matrices)
+            raise InputError(f"The model has no layer {quoted(strays)}. Choose --lora-targets from {quoted(layers)}.")
+        try:
+            blank_model(config, self)
+        except ValueError:
+            raise InputError("PEFT cannot adapt all of --lora-targets. Name linear or embedding layers.") from None
+
+
+def blank_model(config: Any, lora: Lora | None = None) -> Any:
+    """With shapes and no memory."""
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        return lora.add_to(model) if lora else model

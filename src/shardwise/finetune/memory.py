@@ -4,10 +4,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import transformers
 
 from shardwise.errors import InputError
-from shardwise.finetune.lora import Lora
+from shardwise.finetune.lora import Lora, blank_model
 from shardwise.finetune.request import Request
 from shardwise.host_memory import host_total, ranks_on_host, usable
 from shardwise.mesh import started_by_torchrun
@@ -36,22 +35,16 @@ def choose_fit(
     """Raises if nothing makes the job fit."""
     ranks_here = ranks_on_host() if started_by_torchrun() else ranks
     if device == "cpu":
-        return _fit_on_cpus(request, _blank_model(config, lora), ranks, ranks_here, share)
+        return _fit_on_cpus(request, blank_model(config, lora), ranks, ranks_here, share)
     # By the GPUs' size and not by what is free, so that the same command always computes in the same way.
     sizes = (torch.cuda.get_device_properties(index).total_memory for index in range(torch.cuda.device_count()))
     hardware = Hardware(ranks, min(sizes), ranks_here, host_total())
     return fit_on_gpus(request, footprint_of(config, lora, precision), hardware, share, length)
 
 
-def _blank_model(config: Any, lora: Lora | None) -> Any:
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(config)
-        return lora.add_to(model) if lora else model
-
-
 def footprint_of(config: Any, lora: Lora | None, precision: str) -> Footprint:
     compute_dtype = torch.bfloat16 if precision == "bf16" else torch.float32
-    return measure_footprint(_blank_model(config, lora), torch.float32, compute_dtype)
+    return measure_footprint(blank_model(config, lora), torch.float32, compute_dtype)
 
 
 def fit_on_gpus(request: Request, model: Footprint, hardware: Hardware, share: int, length: int) -> Fit:
