@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 from models import net_loss
 from ranks import DEVICE
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.testing import assert_close
 
 from shardwise.checkpoint.names import parameter_names
@@ -19,6 +19,20 @@ def whole(tensor):
     return None if tensor is None else tensor.detach()
 
 
+def assert_same(got, want):
+    """Where it can, each rank checks only its own part, since a collective for each tensor is most of a test's time."""
+    if want is None or not isinstance(got, DTensor) or {*map(type, got.placements)} - {Shard, Replicate}:
+        return assert_close(whole(got), want)
+    assert got.shape == want.shape
+    mesh = got.device_mesh
+    for placement, count, index in zip(got.placements, mesh.shape, mesh.get_coordinate(), strict=True):
+        if isinstance(placement, Shard):
+            chunks = want.chunk(count, placement.dim)
+            want = chunks[index] if index < len(chunks) else want.narrow(placement.dim, 0, 0)
+    with torch.no_grad():
+        assert_close(got.to_local().to(DEVICE), want)
+
+
 def matched(model, plain):
     assert list(parameter_names(model).values()) == [name for name, _ in plain.named_parameters()]
     return zip(model.parameters(), plain.parameters(), strict=True)
@@ -26,12 +40,12 @@ def matched(model, plain):
 
 def assert_same_weights(model, plain):
     for got, want in matched(model, plain):
-        assert_close(whole(got), want.detach())
+        assert_same(got, want.detach())
 
 
 def assert_same_gradients(model, plain):
     for got, want in matched(model, plain):
-        assert_close(whole(got.grad), want.grad)
+        assert_same(got.grad, want.grad)
 
 
 def sgd(model):
