@@ -1,12 +1,23 @@
 import gc
 
 import pytest
+import thinning
 from hypothesis import settings
 
 pytest.register_assert_rewrite("parity")
 
 settings.register_profile("quick", deadline=None, derandomize=True, database=None, max_examples=50)
 settings.load_profile("quick")
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", thinning.MARK)
+
+
+@pytest.hookimpl(tryfirst=True)  # before -k, so that a choice of tests does not change the cases
+def pytest_collection_modifyitems(items):
+    spare = thinning.spare_cases(items)
+    items[:] = [item for item in items if item not in spare]
 
 
 def pytest_collection_finish():

@@ -103,6 +103,7 @@ class Boxed(nn.Module):
 
 
 @pytest.mark.parametrize("kind", CONTAINERS)
+@pytest.mark.modes_in_turn
 @on_ranks(2, 4)
 def test_grad_3_activations_travel_in_containers(rank, kind):
     roles = [(False, True), *[(True, True)] * 3, (True, False)]
@@ -165,6 +166,7 @@ class RecomputesInside(Block):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("where", ["around", "inside", "around two", "every other"])
+@pytest.mark.modes_in_turn
 @on_ranks(2)
 def test_activation_checkpointing(rank, reentrant, where):
     model, plain = sharded_pair(Net, RecomputesInside if where == "inside" else Block)

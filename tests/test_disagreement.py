@@ -27,6 +27,7 @@ def routed_loss(routes, net, step, rank, **arguments):
 
 @pytest.mark.parametrize("kind", ROUTES)
 @pytest.mark.parametrize("options", [{}, {"reshard_after_forward": 2}, {"mesh": {"replicate": 2, "shard": 2}}])
+@pytest.mark.modes_in_turn
 @on_ranks(4)
 def test_each_rank_takes_its_own_route(rank, kind, options):
     model, plain = sharded_pair(**{key: mesh_of(**value) if key == "mesh" else value for key, value in options.items()})

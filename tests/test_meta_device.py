@@ -30,6 +30,7 @@ def reset(model):
 
 @pytest.mark.parametrize("width", [8, 3])
 @pytest.mark.parametrize("explicit_mesh", [False, True])
+@pytest.mark.modes_in_turn
 @on_ranks(4, threads=True)
 def test_meta_1_and_3_shard_then_give_memory(rank, width, explicit_mesh):
     model = sharded_on_meta(width, mesh_of(dp=4) if explicit_mesh else None)

@@ -105,6 +105,7 @@ def test_scalars_empty_tensors_and_mixed_types(rank):
 
 @pytest.mark.parametrize("library", [shardwise, fsdp], ids=["our policy", "their policy"])
 @pytest.mark.parametrize("reduce_dtype", [None, torch.float32])
+@pytest.mark.modes_in_turn
 @on_ranks(1, 2)
 def test_mixed_precision(rank, library, reduce_dtype):
     policy = library.MixedPrecisionPolicy(torch.bfloat16, reduce_dtype, output_dtype=torch.float32)
@@ -129,6 +130,7 @@ def test_a_float16_mean_does_not_overflow(rank):
 
 
 @pytest.mark.parametrize("pin_memory", [False, True])
+@pytest.mark.modes_in_turn
 @on_ranks(1, 2)
 def test_cpu_offload(rank, pin_memory):
     model, plain = sharded_pair(offload_policy=shardwise.CPUOffloadPolicy(pin_memory))
@@ -144,6 +146,7 @@ def test_cpu_offload(rank, pin_memory):
 
 @pytest.mark.parametrize("method", [None, "set_requires_gradient_sync", "set_requires_all_reduce"])
 @pytest.mark.parametrize("reshards", [True, False])
+@pytest.mark.modes_in_turn
 @on_ranks(4)
 def test_gradient_accumulation(rank, method, reshards):
     model, plain = sharded_pair(mesh=mesh_of(replicate=2, shard=2))

@@ -75,6 +75,7 @@ def decoder_loss(length):
 
 @pytest.mark.parametrize(("library", "prepares"), [("shardwise", False), ("shardwise", True), ("pytorch", True)])
 @pytest.mark.parametrize("length", [8, 5])
+@pytest.mark.modes_in_turn
 @on_ranks(2, 4)
 def test_sequence_parallelism_trains_like_a_plain_model(rank, library, prepares, length):
     model, plain = on_device(Decoder)
@@ -191,6 +192,7 @@ def inputs_that_outlive_forward(model, layers, loss):
 
 @pytest.mark.parametrize("dim", [0, -1, None])
 @pytest.mark.parametrize("checkpoints", [False, True])
+@pytest.mark.modes_in_turn
 @on_ranks(2)
 def test_input_reshard_frees_whole_activations(rank, dim, checkpoints):
     class Checkpointed(Block):

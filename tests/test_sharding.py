@@ -63,6 +63,7 @@ def test_init_4_a_3d_mesh_is_refused(rank):
 
 
 @pytest.mark.parametrize("shares_a_layer", [False, True])
+@pytest.mark.modes_in_turn
 @on_ranks(2, 4, threads=True)
 def test_init_5_parameters_become_row_chunks(rank, shares_a_layer):
     model, size = build(stack, 3, 3, 3), dist.get_world_size()

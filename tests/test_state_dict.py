@@ -26,6 +26,7 @@ def nested_models(**options):
 
 @pytest.mark.parametrize("reshard", [None, False])
 @pytest.mark.parametrize("after_a_step", [False, True])
+@pytest.mark.modes_in_turn
 @on_ranks(2, 4)
 def test_state_1_and_2_entries_alias_the_shards_and_load_in_place(rank, reshard, after_a_step):
     for width, sizes, model in nested_models(reshard_after_forward=reshard):
@@ -35,6 +36,7 @@ def test_state_1_and_2_entries_alias_the_shards_and_load_in_place(rank, reshard,
 
 
 @pytest.mark.parametrize("after_a_step", [False, True])
+@pytest.mark.modes_in_turn
 @on_ranks(2, 4)
 def test_state_4_the_same_holds_for_a_split_model(rank, after_a_step):
     grid = mesh_of(dp=2, tp=torch.distributed.get_world_size() // 2)

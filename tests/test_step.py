@@ -89,6 +89,7 @@ def compare_with_ddp(rank, mode, optimizer_name, make=Small, batch_dim=0):
 
 @pytest.mark.parametrize("parallel", PLACEMENTS)
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.modes_in_turn
 @on_ranks(2)
 def test_step_1_to_5_a_compiled_step_matches_ddp(rank, parallel, optimizer):
     compare_with_ddp(rank, parallel, optimizer)

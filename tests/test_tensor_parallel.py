@@ -31,6 +31,7 @@ class Narrow(Block):
 
 
 @pytest.mark.parametrize("hidden", [20, 13, 5, 1])
+@pytest.mark.modes_in_turn
 @on_ranks(1, 2, 4, threads=True)
 def test_any_width_trains_like_a_plain_model(rank, hidden):
     model, plain = on_device(Net, lambda: Narrow(hidden), 2)
@@ -116,6 +117,7 @@ class Attention(nn.Module):
 
 @pytest.mark.parametrize("groups", [4, 3, 1])
 @pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.modes_in_turn
 @on_ranks(2, 4)
 def test_heads_stay_whole(rank, groups, fused):
     model, plain = on_device(Net, lambda: Attention(groups, fused), 2)
@@ -177,6 +179,7 @@ def test_frozen_layers_and_changes_in_place(rank):
 
 @pytest.mark.parametrize("style", [ColwiseParallel, RowwiseParallel])
 @pytest.mark.parametrize("rows", [11, 2])
+@pytest.mark.modes_in_turn
 @on_ranks(4)
 def test_embeddings(rank, style, rows):
     model, plain = on_device(lambda: nn.Embedding(rows, 6, padding_idx=1))

@@ -79,6 +79,7 @@ def compare_summoned(flat, split):
 
 @pytest.mark.parametrize("use_orig_params", [False, True])
 @pytest.mark.parametrize("reshards_inputs", [False, True])
+@pytest.mark.modes_in_turn
 @on_ranks(4)
 def test_wrap_3_4_and_5_a_grid_trains_like_a_line(rank, use_orig_params, reshards_inputs):
     flat = FSDP(build(Even), use_orig_params=use_orig_params)
