@@ -1,5 +1,6 @@
 import gc
 
+import forks
 import pytest
 import thinning
 from hypothesis import settings
@@ -30,3 +31,10 @@ def _stop_ranks():
 
     yield
     close_pools()
+    forks.stop_servers()
+
+
+@pytest.fixture
+def quick_starts():
+    with forks.quick_starts():
+        yield

@@ -9,6 +9,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from forks import quick_starts
 from torch._subclasses import FakeTensorMode
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import _redistribute
@@ -43,7 +44,8 @@ def rank_environment(rank):
 
 def pool_of(size):
     if size not in _pools or not _pools[size].is_open:
-        _pools[size] = RankPool(size, DEVICE, rank_environment)
+        with quick_starts():
+            _pools[size] = RankPool(size, DEVICE, rank_environment)
     return _pools[size]
 
 

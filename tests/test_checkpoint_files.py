@@ -369,6 +369,7 @@ def test_a_background_save_with_no_room_for_a_copy_waits(tmp_path):
     assert state["x"].eq(1).all()
 
 
+@pytest.mark.usefixtures("quick_starts")
 def test_a_failed_background_save_fails_the_process(tmp_path):
     (blocked := tmp_path / "file").touch()
     code = f"import shardwise; shardwise.checkpoint.async_save({{'x': 1}}, checkpoint_id={json.dumps(str(blocked))})"

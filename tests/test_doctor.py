@@ -22,6 +22,7 @@ def troubles(findings):
     return {each.topic: each for each in findings if each.level is not Level.OK}
 
 
+@pytest.mark.usefixtures("quick_starts")
 def test_a_sound_machine_passes(capsys):
     assert main(["doctor"]) == 0
     said = capsys.readouterr().out

@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from models import MLP, Net, build, net_loss, on_grid, pair, random, shard, sharded_pair, split
+from models import MLP, Block, Net, build, net_loss, on_grid, pair, random, shard, sharded_pair, split
 from parity import assert_same_weights, train_both
 from ranks import DEVICE, ONE_MODE, line, on_ranks, rank_environment
 from torch import nn
@@ -79,7 +79,7 @@ def update(model, optimizer, x, factor):
 @on_ranks(4)
 def test_all_ranks_skip_a_step_that_one_finds_not_finite(rank, how):
     options = {"offload_policy": shardwise.CPUOffloadPolicy()} if how == "offloaded" else {}
-    model, plain = pair(Net) if how == "grid" else sharded_pair(**options)
+    model, plain = pair(Net, Block, 1) if how == "grid" else sharded_pair(Net, Block, 1, **options)
     model = on_grid(model) if how == "grid" else model
     optimizer = AdamW(model.parameters(), lr=0.01, foreach=how == "foreach" or None, max_skipped_steps=2)
     step, x = shardwise.compile(update) if how == "compiled" else update, random(3, 8)
@@ -103,7 +103,7 @@ def test_all_ranks_skip_a_step_that_one_finds_not_finite(rank, how):
 @pytest.mark.parametrize("how", ["sharded", "grid"])
 @on_ranks(4, modes=ONE_MODE)
 def test_grad_scaler(rank, how, make_optimizer, fused):
-    model, plain = pair(Net) if how == "grid" else sharded_pair()
+    model, plain = pair(Net, Block, 2) if how == "grid" else sharded_pair(Net, Block, 2)
     model = on_grid(model) if how == "grid" else model
     optimizer, scaler = make_optimizer(model.parameters(), 0.01, fused=fused), torch.amp.GradScaler(DEVICE, 1024.0)
     reference = torch.optim.AdamW(plain.parameters(), 0.01)
@@ -170,6 +170,7 @@ for step in range(10**6):
 @pytest.mark.parametrize(
     ("moment", "channel"), [("backward", "shared_memory"), ("backward", "gloo"), ("own collective", "gloo")]
 )
+@pytest.mark.usefixtures("quick_starts")
 def test_when_a_rank_dies_all_end_soon_and_name_it(moment, channel, tmp_path, record_property):
     """With no launcher to stop them. The time goes into the JUnit report."""
     settings = {"SHARDWISE_CHANNEL": channel, "GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}

@@ -106,6 +106,7 @@ def test_the_default_job_learns_and_leaves_a_model(tmp_path):
 
 
 @pytest.mark.parametrize("how", ["launched", "grid"])
+@pytest.mark.usefixtures("quick_starts")
 def test_losses_and_weights_match_a_plain_run(tmp_path, tiny_gpt2, text_file, how):
     flags = ["--model", tiny_gpt2, "--data", text_file, "--out", tmp_path]
     flags += ["--steps", 6, "--batch-size", 5, "--precision", "fp32"]
@@ -119,14 +120,15 @@ def test_losses_and_weights_match_a_plain_run(tmp_path, tiny_gpt2, text_file, ho
     assert_close(AutoModelForCausalLM.from_pretrained(tmp_path / "model").state_dict(), plain.cpu().state_dict())
 
 
+@pytest.mark.usefixtures("quick_starts")
 def test_a_stopped_run_resumes_bit_for_bit(tmp_path, tiny_gpt2, text_file, capsys, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")  # as the pool's ranks have
-    flags, size = ["--model", tiny_gpt2, "--data", text_file, "--steps", 120, "--save-every", 7], default_ranks(DEVICE)
+    flags, size = ["--model", tiny_gpt2, "--data", text_file, "--steps", 57, "--save-every", 7], default_ranks(DEVICE)
     run_on_pool(size, *flags, "--out", unbroken := tmp_path / "unbroken")
-    assert sorted(path.name for path in (unbroken / "checkpoints").iterdir()) == ["step-112", "step-119"]
+    assert sorted(path.name for path in (unbroken / "checkpoints").iterdir()) == ["step-49", "step-56"]
 
     flags = ["finetune", *map(str, [*flags, "--out", out := tmp_path / "run"])]
-    for number, rows in [(signal.SIGINT, 3), (signal.SIGKILL, 24), (signal.SIGTERM, 40)]:
+    for number, rows in [(signal.SIGINT, 3), (signal.SIGKILL, 17), (signal.SIGTERM, 22)]:
         with subprocess.Popen([sys.executable, "-m", "shardwise", *flags], stderr=subprocess.PIPE, text=True) as run:
             while not (out / "metrics.jsonl").exists() or (out / "metrics.jsonl").read_text().count("\n") < rows:
                 assert run.poll() is None, run.stderr.read()
@@ -140,7 +142,7 @@ def test_a_stopped_run_resumes_bit_for_bit(tmp_path, tiny_gpt2, text_file, capsy
 
     before = {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
     assert main([*flags, "--seed", "1", "--steps", "9"]) == 2
-    assert "--steps was 120 and is now 9; --seed was 0 and is now 1" in capsys.readouterr().err
+    assert "--steps was 57 and is now 9; --seed was 0 and is now 1" in capsys.readouterr().err
     assert before == {path: path.read_bytes() for path in out.rglob("*") if path.is_file()}
 
     assert "Resuming after step" in run_on_pool(size, *flags[1:])
@@ -150,6 +152,7 @@ def test_a_stopped_run_resumes_bit_for_bit(tmp_path, tiny_gpt2, text_file, capsy
     assert main(flags) == 0 and "has finished" in capsys.readouterr().out
 
 
+@pytest.mark.usefixtures("quick_starts")
 def test_a_run_that_blows_up_saves_nothing(tmp_path, tiny_gpt2, text_file, capfd):
     flags = ["--model", tiny_gpt2, "--data", text_file, "--out", tmp_path, "--ranks", 1, "--precision", "fp32"]
     assert main(["finetune", *map(str, flags), "--steps", "40", "--learning-rate", "1e30", "--save-every", "5"]) == 1

@@ -1,12 +1,14 @@
 """The files in examples/finetune, with a tiny model and a stand-in for Slurm."""
 
 import os
+import shlex
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 from finetuning import read_metrics, save_tiny_model
+from forks import OTHERS, python_command
 from torch.testing import assert_close
 
 from shardwise.cli import _parser
@@ -26,13 +28,17 @@ SLURM_PROCID=0 SLURM_LOCALID=0 "$@" && wait $!
 """
 
 
+def script_of(*command):
+    return f'#!/bin/sh\nexec {shlex.join(command)} "$@"'
+
+
 def test_torchrun_and_slurm_train_alike(tmp_path):
-    python, model = (
-        f'#!/bin/sh\nexec "{sys.executable}" -m',
-        save_tiny_model(tmp_path / "tiny", "llama", intermediate_size=48),
-    )
-    commands = {"srun": SRUN, "shardwise": f'{python} shardwise "$@"'}
-    commands["torchrun"] = f'{python} torch.distributed.run --local-addr=127.0.0.1 "$@"'
+    model = save_tiny_model(tmp_path / "tiny", "llama", intermediate_size=48)
+    commands = {
+        "srun": SRUN,
+        "shardwise": script_of(sys.executable, "-m", "shardwise"),
+        "torchrun": script_of(*python_command(*OTHERS), "-m", "torch.distributed.run", "--local-addr=127.0.0.1"),
+    }
     for name, script in commands.items():
         (tmp_path / name).write_text(script)
         (tmp_path / name).chmod(0o700)

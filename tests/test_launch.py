@@ -29,6 +29,7 @@ ON_CPU = {**os.environ, "CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo"}
 
 
 @pytest.mark.parametrize("torchrun", [False, True])
+@pytest.mark.usefixtures("quick_starts")
 def test_a_script_without_a_main_guard(tmp_path, torchrun):
     (script := tmp_path / "train.py").write_text(SCRIPT)
     prefix = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--rdzv-backend=c10d", "--local-addr=127.0.0.1"]
@@ -43,6 +44,7 @@ def test_a_plain_process_is_a_job_of_one_rank():
     assert "[3]" in subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
 
 
+@pytest.mark.usefixtures("quick_starts")
 def test_the_first_real_error_is_raised_and_the_others_are_stopped():
     def work():
         if dist.get_rank() == 1:
@@ -54,11 +56,13 @@ def test_the_first_real_error_is_raised_and_the_others_are_stopped():
     assert "on rank 1" in str(caught.value.__cause__) and "in work" in str(caught.value.__cause__)
 
 
+@pytest.mark.usefixtures("quick_starts")
 def test_a_killed_rank_is_named():
     with pytest.raises(RankError, match="Rank 1 was killed by SIGKILL"):
         launch(lambda rank: os.kill(os.getpid(), signal.SIGKILL) if rank else dist.barrier(), 2, device="cpu")
 
 
+@pytest.mark.usefixtures("quick_starts")
 def test_ranks_end_with_their_parent():
     work = "lambda: (print(os.getpid(), flush=True), time.sleep(100))"
     code = f"import os, time, shardwise; shardwise.launch({work}, 1, device='cpu')"

@@ -258,6 +258,7 @@ def test_what_cannot_be_honoured_raises(tmp_path):
 
 
 @cpu_only
+@pytest.mark.usefixtures("quick_starts")
 def test_lightning_starts_the_ranks_under_its_older_name(tmp_path):
     (script := tmp_path / "script.py").write_text(
         "import lightning_fabric, torch\n"

@@ -8,6 +8,7 @@ import subprocess
 import sys
 
 import pytest
+from forks import python_command
 from ranks import cpu_only, pool_of
 from torch.testing import assert_close
 
@@ -71,7 +72,8 @@ def agent(host, folder, is_apart, port):
     settings = [f"GLOO_SOCKET_IFNAME=wire{host}"]
     if not is_apart:
         apart, settings = [], ["GLOO_SOCKET_IFNAME=lo", "SHARDWISE_TRANSPORT=gloo", "SHARDWISE_CHANNEL=gloo"]
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nnodes=2", "--max-restarts=3", "--rdzv-backend=c10d"]
+    torchrun = [*python_command(), "-m", "torch.distributed.run", "--nnodes=2", "--max-restarts=3"]
+    torchrun += ["--rdzv-backend=c10d"]
     torchrun += [f"--rdzv-endpoint={addresses[0]}:{port}", f"--rdzv-conf=is_host={1 - host}", "--rdzv-id=job"]
     return shlex.join(
         [*apart, "env", *settings, *torchrun, f"--local-addr={addresses[host]}", f"{folder}/job.py", folder]
