@@ -3,9 +3,12 @@ import gc
 import forks
 import pytest
 import thinning
+import torch
 from hypothesis import settings
 
 pytest.register_assert_rewrite("parity")
+
+torch.set_num_threads(1)  # the tensors are tiny, and idle threads spin on the cores that the ranks need
 
 settings.register_profile("quick", deadline=None, derandomize=True, database=None, max_examples=50)
 settings.load_profile("quick")
