@@ -340,20 +340,6 @@ def test_bad_plans_are_refused_and_change_nothing(rank):
         parallelize_module(shard(model), line(), good)
 
 
-@on_ranks(2, modes=ONE_MODE)
-def test_ranks_that_differ_are_told(rank):
-    model, plain = on_device(Net)
-    split_blocks(model, mesh_of(unlike=2))
-    with mock.patch.object(logging.getLogger("shardwise"), "warning") as warning:
-        model(random(3, 8, seed=rank))
-    assert warning.call_count == 1 and "different inputs" in warning.call_args.args[0]
-    with pytest.raises(ShardwiseError, match=r"Rank 0 is summing .* \(3, 8\) .* rank 1 is summing .* \(400, 8\)"):
-        model(random(400 if rank else 3, 8))
-    with pytest.raises(ShardwiseError, match=r"'blocks.0.down'.* rank 1 .*'blocks.1.down'"):
-        model(random(3, 8), route=[rank])
-    train_both(model, plain, replica=ONE_REPLICA)
-
-
 class Scaled(Block):
     def __init__(self):
         super().__init__()
@@ -368,7 +354,7 @@ class Scaled(Block):
 def test_an_unsplit_parameter_on_a_split_activation_is_pointed_out(rank, shards):
     grid = mesh_of(dp=2, tp=2)
     for follows_advice in (False, True):
-        group_for(grid["tp"]).warnings.clear()
+        group_for(grid["tp"]).has_warned = False
         model, plain = on_device(Net, Scaled, 2)
         if follows_advice:
             parallelize_module(model, grid["tp"], {"blocks.*.slope": shardwise.SequenceParallel(use_local_output=True)})

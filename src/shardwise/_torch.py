@@ -15,6 +15,7 @@ from torch.distributed.device_mesh import DeviceMesh, _mesh_resources
 from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard
+from torch.utils._python_dispatch import _disable_current_modes
 
 # Tensors
 
@@ -27,6 +28,7 @@ chunk_cat = torch._chunk_cat
 fused_updates = (torch._fused_adam_, torch._fused_adamw_, torch._fused_sgd_)  # their positional arguments are all lists
 
 no_torch_function: Any = torch._C._disabled_torch_function_impl
+without_dispatch_modes = _disable_current_modes
 
 
 def call_plainly(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -193,6 +195,14 @@ torch.serialization.add_safe_globals([StridedShard])  # torch 2.11 allows every 
 def make_spec(mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int], dtype: torch.dtype) -> Spec:
     stride = torch.empty(tuple(shape), device="meta").stride()
     return DTensorSpec(mesh, tuple(placements), tensor_meta=TensorMeta(torch.Size(shape), stride, dtype))
+
+
+def spec_with_strides(mesh: DeviceMesh, placements: Sequence[Placement], like: Tensor) -> Spec:
+    return DTensorSpec(mesh, tuple(placements), tensor_meta=TensorMeta(like.shape, like.stride(), like.dtype))
+
+
+def replace_local(tensor: DTensor, local: Tensor, spec: Spec) -> None:
+    tensor._local_tensor, tensor._spec = local, spec
 
 
 def wrap(local: Tensor, spec: Spec) -> DTensor:

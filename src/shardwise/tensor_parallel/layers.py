@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import partial
 from typing import Any
 
 import torch.nn.functional as F
@@ -13,7 +14,7 @@ from shardwise import _torch
 from shardwise.containers import map_tensors
 from shardwise.errors import ShardwiseError
 from shardwise.layout import chunk_ranges, chunk_sizes
-from shardwise.tensor_parallel.checks import warn_if_unequal, warn_if_unsummed
+from shardwise.tensor_parallel.checks import check_gradient, check_input, check_summed
 from shardwise.tensor_parallel.converting import PARTIAL, WHOLE, Spread, convert, whole_input
 from shardwise.tensor_parallel.group import TensorGroup
 from shardwise.tensor_parallel.heads import from_chunks, to_chunks
@@ -111,14 +112,14 @@ class _MatrixForward(SplitForward):
         self.weight = placing.split("weight", Shard(weight_dim))
         self.bias = None if getattr(module, "bias", None) is None else placing.split("bias", bias_placement)
         self._padding_id: int | None = getattr(module, "padding_idx", None)
-        self._is_first_call = True
+        self._checks_input, self._checks_gradient = True, placing.target is WHOLE and not placing.wraps
         super().__init__(placing)
 
     def _whole(self, input: Tensor) -> Tensor:
         whole = whole_input(self.group, input, self.placing.source, self.label, self)
-        if self._is_first_call:
-            self._is_first_call = False
-            warn_if_unequal(self.group, whole, self.label)
+        if self._checks_input or self.group.is_checking:
+            check_input(self.group, self.label, whole)
+            self._checks_input = False
         for tell in self.group.on_whole:
             tell(whole)
         return whole
@@ -138,7 +139,11 @@ class _MatrixForward(SplitForward):
 
     def _convert_output(self, output: Tensor, spread: Spread) -> Tensor:
         target, wraps = self.placing.target, self.placing.wraps
-        return convert(self.group, output, spread, target, self.label, wraps=wraps, width=self.matrix.outputs)
+        output = convert(self.group, output, spread, target, self.label, wraps=wraps, width=self.matrix.outputs)
+        if (self._checks_gradient or (self.group.is_checking and target is WHOLE and not wraps)) and output.grad_fn:
+            self._checks_gradient = False
+            output.register_hook(partial(check_gradient, self.group, self.label))
+        return output
 
 
 class ColumnForward(_MatrixForward):
@@ -203,9 +208,9 @@ class RowForward(_MatrixForward):
                 "RowwiseParallel(input_layouts=Replicate())."
             )
         self.group.streams.align_unless_own(self.label)
-        if self._is_first_call and input.requires_grad:
-            self._is_first_call = False
-            warn_if_unsummed(self.group, input, self.label)
+        if self._checks_input and input.requires_grad:
+            self._checks_input = False
+            check_summed(self.group, self.label, input)
         return regrouping.apply(input, self.group.exchange, self.label) if regrouping else input
 
     def _look_up(self, ids: Tensor) -> Tensor:

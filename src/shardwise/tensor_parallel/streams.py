@@ -24,7 +24,7 @@ class RandomStreams:
 
     def __init__(self, group: ProcessGroup, exchange: Exchange, device: torch.device) -> None:
         self._group, self._exchange, self._device = group, exchange, device
-        self._has_peers = group.size() > 1 and dist.get_backend(group) != "threaded"  # threads share one generator
+        self.has_peers = group.size() > 1 and dist.get_backend(group) != "threaded"  # threads share one generator
         if device.type == "cpu":
             self._generator = torch.default_generator
         else:
@@ -36,7 +36,7 @@ class RandomStreams:
     @property
     def _is_needed(self) -> bool:
         """A compiled step captures only calls that draw from the shared stream alone."""
-        return self._has_peers and not is_capturing(self._device)
+        return self.has_peers and not is_capturing(self._device)
 
     def align(self, label: str) -> None:
         """Put all ranks on the first rank's shared stream, however they have been seeded."""

@@ -138,11 +138,11 @@ class SharedExchange(Exchange):
 
 
 class WireExchange(Exchange):
-    """Over the process group. Within a host, the ranks first check that their calls match."""
+    """Over the process group. The ranks first check that their calls match, which the backends leave undefined."""
 
     def __init__(self, wire: Wire, channel: Channel) -> None:
         super().__init__(channel, wire.group.rank(), wire.group.size())
-        self._wire, self._checks = wire, isinstance(channel, Mailbox)
+        self._wire, self._checks = wire, len(channel.ranks) > 1  # a fake process group has one
 
     def all_reduce(self, tensor: Tensor, label: str) -> Tensor:
         self._check("summing", tensor, 0, None, label)
