@@ -1,8 +1,8 @@
 """Operators for which DTensor's own rules are missing, or give a parameter other values than one device would.
 
-Left alone, DTensor fills every CPU rank's shard with the same random numbers, `weight[row].zero_()` changes a copy,
-and optimizers raise if they are fused or hold both split and unsplit parameters. The rules for fills and rows change
-only for tensors laid out like one of our live parameters, which takes in the scratch tensors of `trunc_normal_`.
+Left alone, DTensor fills every CPU rank's shard with the same random numbers, a write to a slice or an assignment to
+`.data` is lost, and optimizers raise if they are fused or hold both split and unsplit parameters. All but the last
+change only for tensors laid out like one of our live parameters, which takes in gradients and scratch tensors.
 """
 
 import sys
@@ -13,17 +13,22 @@ from weakref import WeakSet
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor
 
 from shardwise import _torch
 from shardwise.channel import job_channel
-from shardwise.layout import chunk_ranges
+from shardwise.engine.slices import VIEWS, WritingThrough
+from shardwise.errors import ShardwiseError
 from shardwise.mesh import device_of, job_table
 from shardwise.offload import placed_beside
-from shardwise.parts import cuts_of, is_partial, own_part, spec_like
+from shardwise.parts import is_partial, own_part, spec_like
 
 aten = torch.ops.aten
-RANDOM_FILLS = (aten.normal_.default, aten.uniform_.default, aten.bernoulli_.float, aten.exponential_.default)
+RANDOM_FILLS = (
+    *(aten.normal_.default, aten.uniform_.default, aten.bernoulli_.float, aten.exponential_.default),
+    *(aten.log_normal_.default, aten.cauchy_.default, aten.geometric_.default),
+)
+RANDOM_LIKES = (aten.rand_like.default, aten.randn_like.default)
 _FOREACH = "abs add addcdiv addcmul clamp_max clamp_min copy div lerp maximum mul neg pow reciprocal sign sqrt sub zero"
 _LISTWISE_NAMES = [
     *(f"_foreach_{name}{suffix}" for name in _FOREACH.split() for suffix in ("", "_")),
@@ -41,9 +46,11 @@ def apply_rules_to(parameter: Any) -> None:
     """Cover tensors laid out like `parameter.spec`, for as long as `parameter` lives."""
     job_table().setdefault("layouts", {}).setdefault(_layout_key(parameter.spec), WeakSet()).add(parameter)
     handlers = _torch.dtensor_handlers()
-    if handlers.get(aten.select.int) is not _select:
+    if handlers.get(aten.select.int) is not _view:
         ours = {**dict.fromkeys(RANDOM_FILLS, _fill), **dict.fromkeys(LISTWISE, _on_lists_of_parts)}
-        ours.update({aten.fill_.Tensor: _fill_with, aten.any.default: _any, aten.select.int: _select})
+        ours.update({**dict.fromkeys(VIEWS, _view), **dict.fromkeys(RANDOM_LIKES, _draw_like)})
+        ours.update({aten.fill_.Tensor: _fill_with, aten.any.default: _any})
+        DTensor.data = property(Tensor.data.__get__, _set_data)  # type: ignore[assignment, attr-defined]
         handlers[aten._amp_foreach_non_finite_check_and_unscale_.default] = _unscale  # PyTorch's knows of one mesh
         handlers.update({operator: handler for operator, handler in ours.items() if operator not in handlers})
 
@@ -86,16 +93,31 @@ def _is_ours(tensor: Any) -> bool:
     )
 
 
+def _is_part_of_ours(tensor: Any) -> bool:
+    """Or a view of one, such as its transpose."""
+    is_real = type(_torch.local_of(tensor)) in (Tensor, WritingThrough)
+    return _is_ours(tensor) or (is_real and _is_ours(_torch.view_base(tensor)))
+
+
 def _fill(operator: Any, args: tuple, kwargs: dict) -> Any:
     """Draw the whole tensor, as one device would, and keep this rank's part."""
     tensor = args[0]
-    if not _is_ours(tensor):
+    if not _is_part_of_ours(tensor):
         return _by_default_rules(operator, args, kwargs)
     local = _torch.local_of(tensor)
     if not local.is_meta:
         whole = operator(local.new_empty(tensor.shape), *args[1:], **kwargs)
         local.copy_(own_part(whole, _torch.spec_of(tensor)))
     return tensor
+
+
+def _draw_like(operator: Any, args: tuple, kwargs: dict) -> Any:
+    """On a GPU, DTensor gives each shard numbers of its own without drawing them all."""
+    (tensor,) = args
+    if not _is_ours(tensor) or not (local := _torch.local_of(tensor)).is_cpu:
+        return _by_default_rules(operator, args, kwargs)
+    part = own_part(operator(local.new_empty(tensor.shape), **kwargs), _torch.spec_of(tensor))
+    return _torch.wrap(part.clone(memory_format=torch.contiguous_format), spec_like(tensor, part.dtype))
 
 
 def _zeros_like(operator: Any, args: tuple, kwargs: dict) -> Any:
@@ -117,35 +139,35 @@ def _any(operator: Any, args: tuple, kwargs: dict) -> Any:
     return found.bool()
 
 
-def _select(operator: Any, args: tuple, kwargs: dict) -> Any:
-    """Outside autograd, the rank that owns a row gets a true view of it, so that changes reach the parameter."""
-    tensor, dim, index = args
-    if (torch.is_grad_enabled() and tensor.requires_grad) or tensor.is_meta or not _is_ours(tensor):
-        return _by_default_rules(operator, args, kwargs)
-    cuts = cuts_of(_torch.spec_of(tensor)) if -tensor.ndim <= dim < tensor.ndim else None
-    if cuts is None or not -tensor.size(dim) <= index < tensor.size(dim):
-        return _by_default_rules(operator, args, kwargs)
-    mesh, local, dim = tensor.device_mesh, _torch.local_of(tensor), dim % tensor.ndim
-    others = {axis: cut - (cut > dim) for axis, cut in cuts if cut != dim}
-    if len(set(others.values())) < len(others):  # their order would be lost
-        return _by_default_rules(operator, args, kwargs)
-    owners, place, length = {}, index % tensor.size(dim), tensor.size(dim)
-    for axis in (axis for axis, cut in cuts if cut == dim):
-        ranges = chunk_ranges(length, mesh.size(axis))
-        owners[axis], place = divmod(place, len(ranges[0]))
-        length = len(ranges[owners[axis]])
-    is_mine = all(mesh.get_local_rank(axis) == owner for axis, owner in owners.items())
-    row = local.select(dim, place) if is_mine else local.new_empty(_without(local.shape, dim))
-    sent = row.to(device_of(mesh), copy=True, memory_format=torch.contiguous_format)
-    for axis, owner in owners.items():
-        dist.broadcast(sent, group=mesh.get_group(axis), group_src=owner)
-    placements = [Shard(others[axis]) if axis in others else Replicate() for axis in range(mesh.ndim)]
-    spec = _torch.make_spec(mesh, placements, _without(tensor.shape, dim), tensor.dtype)
-    return _torch.wrap(row if is_mine else row.copy_(sent), spec)
+def _view(operator: Any, args: tuple, kwargs: dict) -> Any:
+    tensor = args[0]
+    is_recorded = torch.is_grad_enabled() and tensor.requires_grad  # so that autograd refuses a write
+    applies = not is_recorded and not tensor.is_meta and _is_part_of_ours(tensor)
+    view = VIEWS[operator](*args, **kwargs) if applies else None
+    return _by_default_rules(operator, args, kwargs) if view is None else view
 
 
-def _without(shape: torch.Size, dim: int) -> torch.Size:
-    return shape[:dim] + shape[dim + 1 :]
+def _set_data(tensor: DTensor, value: Any) -> None:
+    """`Tensor`'s own setter changes only the wrapper, which holds no values."""
+    set_wrapper, spec = Tensor.data.__set__, _torch.spec_of(tensor)  # type: ignore[attr-defined]
+    if not _is_ours(tensor) or not isinstance(value, Tensor) or not value.numel():
+        return set_wrapper(tensor, value)
+    if not isinstance(value, DTensor) or (value.device_mesh, value.shape) != (spec.mesh, spec.shape):
+        raise ShardwiseError(
+            f"The .data of a sharded tensor of shape {tuple(spec.shape)} must stay a DTensor of that shape on its "
+            "mesh. Change the model before sharding it, or assign a distribute_tensor."
+        )
+    if value.placements != spec.placements:
+        value = value.redistribute(placements=spec.placements).detach()
+    set_wrapper(tensor, value)
+    old, new = _torch.local_of(tensor), _torch.local_of(value)
+    new = new.detach() if type(new) is Tensor else new.clone()  # a collective may still be filling a subclass
+    if _place_of(new) != _place_of(old):  # or the model would bind again for nothing
+        _torch.replace_local(tensor, new, _torch.make_spec(spec.mesh, spec.placements, spec.shape, value.dtype))
+
+
+def _place_of(tensor: Tensor) -> tuple:
+    return _torch.storage_id(tensor), tensor.storage_offset(), tensor.stride(), tensor.dtype
 
 
 def _fill_with(operator: Any, args: tuple, kwargs: dict) -> Any:
