@@ -5,6 +5,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Shard, distribute_tensor
 
 from shardwise import _torch
@@ -35,12 +36,25 @@ def cuts_of(spec: _torch.Spec) -> list[tuple[int, int]] | None:
     return cuts
 
 
+def place_in(mesh: DeviceMesh) -> list[int]:
+    """Which parts this rank holds. Collectives go by a group's order, which need not be that of `get_coordinate`."""
+    return [mesh.get_local_rank(axis) for axis in range(mesh.ndim)]
+
+
+def ranks_by_place(mesh: DeviceMesh) -> Tensor:
+    """The mesh's ranks, each at its `place_in`. PyTorch sorts those of the groups that it makes."""
+    ranks = mesh.mesh
+    for axis in range(mesh.ndim):
+        order = [] if mesh.get_coordinate() is None else dist.get_process_group_ranks(mesh.get_group(axis))
+        ranks = ranks.sort(axis).values if order == sorted(order) else ranks
+    return ranks
+
+
 def own_part(whole: Tensor, spec: _torch.Spec) -> Tensor:
     """This rank's part of `whole`, found without communication."""
     if (cuts := cuts_of(spec)) is None:
         return _torch.local_of(distribute_tensor(whole, spec.mesh, spec.placements, src_data_rank=None))
-    coordinate = [spec.mesh.get_local_rank(axis) for axis in range(spec.mesh.ndim)]
-    for dim, rows in enumerate(chunk_box(whole.shape, spec.mesh.shape, cuts, coordinate)):
+    for dim, rows in enumerate(chunk_box(whole.shape, spec.mesh.shape, cuts, place_in(spec.mesh))):
         whole = whole.narrow(dim, rows.start, len(rows))
     return whole
 

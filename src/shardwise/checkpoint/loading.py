@@ -22,7 +22,7 @@ from shardwise.checkpoint.stateful import PerRank, is_stateful, model_for
 from shardwise.checkpoint.values import StateDictOptions
 from shardwise.errors import CheckpointError
 from shardwise.layout import chunk_box
-from shardwise.parts import copy_to, cuts_of, spec_like
+from shardwise.parts import copy_to, cuts_of, place_in, spec_like
 
 PARTIAL_HINT = "To load only the keys that both have, pass partial=True."
 OPTIMIZER_HINT = " A new optimizer's own state_dict() is empty: pass the optimizer itself, or use get_state_dict."
@@ -149,14 +149,14 @@ class _Plan:
         if not isinstance(pattern, DTensor):
             return self._read_plain(name)
         mesh, cuts = pattern.device_mesh, cuts_of(_torch.spec_of(pattern))
-        if cuts is None or (coordinate := mesh.get_coordinate()) is None:
+        if cuts is None or mesh.get_coordinate() is None:
             raise CheckpointError(
                 f"'{tree.shown(path)}' is placed {pattern.placements} on {mesh}, so it cannot be filled."
             )
         entry = self._reader.index["tensors"][name]
         saved_layout = self._reader.index["meshes"][entry["mesh"]]["shape"], list(map(tuple, entry["cuts"]))
         self._is_same_layout &= saved_layout == (list(mesh.shape), cuts)
-        part = self._reader.read(name, chunk_box(shape, mesh.shape, cuts, coordinate))
+        part = self._reader.read(name, chunk_box(shape, mesh.shape, cuts, place_in(mesh)))
         return _torch.wrap(part, spec_like(pattern, part.dtype))
 
     def _plan_optimizer(self, optimizer: Optimizer, model: nn.Module, node: tree.Node, path: tree.Path) -> None:

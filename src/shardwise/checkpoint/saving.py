@@ -31,7 +31,7 @@ from shardwise.checkpoint.stateful import PerRank, is_stateful, model_for
 from shardwise.checkpoint.values import StateDictOptions
 from shardwise.errors import CheckpointError
 from shardwise.host_memory import host_available, ranks_on_host, usable
-from shardwise.parts import cuts_of
+from shardwise.parts import cuts_of, place_in, ranks_by_place
 
 COMPARED_ALONE_BYTES = 1 << 16
 
@@ -153,24 +153,21 @@ class _Plan:
             self._parts[name] = local
             self._plain.append(name)
             return name
-        mesh, cuts, coordinate = (
-            tensor.device_mesh,
-            cuts_of(_torch.spec_of(tensor)),
-            tensor.device_mesh.get_coordinate(),
-        )
+        mesh, cuts = tensor.device_mesh, cuts_of(_torch.spec_of(tensor))
+        coordinate = None if mesh.get_coordinate() is None else place_in(mesh)
         if cuts is None:
             raise CheckpointError(f"'{tree.shown(path)}' is placed {tensor.placements}. Redistribute it first.")
         if mesh not in self._meshes:
-            self._meshes[mesh] = {
-                "number": len(self._meshes),
-                "shape": list(mesh.shape),
-                "ranks": mesh.mesh.flatten().tolist(),
-            }
+            ranks = ranks_by_place(mesh)
+            if coordinate is not None and ranks[tuple(coordinate)] != mesh.get_rank():
+                raise CheckpointError(f"The rows of {mesh} are in different orders. List its ranks in ascending order.")
+            described = {"shape": list(mesh.shape), "ranks": ranks.flatten().tolist()}
+            self._meshes[mesh] = {"number": len(self._meshes), **described}
         entry.update(mesh=self._meshes[mesh]["number"], cuts=cuts)
         cutting = Cutting(name, tensor.shape, mesh.shape, cuts)
         if coordinate is not None and tuple(map(len, cutting.box_at(coordinate))) != local.shape:
             raise CheckpointError(f"The parts of '{tree.shown(path)}' are not cut as torch.chunk cuts.")
-        if coordinate is not None and local.numel() and cutting.writer_of(coordinate) == list(coordinate):
+        if coordinate is not None and local.numel() and cutting.writer_of(coordinate) == coordinate:
             self._parts[name] = local
         return name
 
