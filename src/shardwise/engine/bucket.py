@@ -125,6 +125,16 @@ class Bucket:
     def gathered(self, parameter: ManagedParameter) -> Tensor:
         return self._gathered[self.parameters.index(parameter)]
 
+    def lost_writes(self) -> Iterator[ManagedParameter]:
+        """The parameters whose gathered tensors have been changed, other than in the shard's own memory."""
+        for parameter, tensor, full, local in zip(
+            self.parameters, self._gathered, self.weights.full, self._locals, strict=False
+        ):
+            memory = _torch.storage_id(full)
+            is_moved = _torch.storage_id(_torch.local_of(tensor)) != memory
+            if is_moved or (_torch.version_of(tensor) and memory != _torch.storage_id(local)):
+                yield parameter
+
     def has_gradient_hooks(self) -> bool:
         return any(map(_torch.gradient_hooks, self._shards))
 

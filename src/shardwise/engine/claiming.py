@@ -118,8 +118,14 @@ def _attach(parameter: ManagedParameter, module: nn.Module, attribute: str) -> N
         module.register_state_dict_pre_hook(_before_saving)
         module.register_load_state_dict_pre_hook(_before_loading)
         module.register_load_state_dict_post_hook(_after_loading)
+        if isinstance(module, nn.RNNBase):
+            module.__dict__["flatten_parameters"] = _leave_in_place
     managed_parameters_of(module)[attribute] = parameter
     parameter.add_site(module, attribute)
+
+
+def _leave_in_place() -> None:
+    """A recurrent layer on a GPU would move its gathered weights to a buffer of its own, which no gather fills."""
 
 
 def _before_saving(module: nn.Module, *_: Any) -> None:

@@ -95,6 +95,8 @@ class Schedule:
             call.last_entered.next_in_forward = None
             with self.calls.abort_on_error:
                 self._refuse_changed_copies()
+                for tree in call.trees:
+                    tree.refuse_lost_writes()
                 self.calls.end(call)
 
     def abandon_forward(self, use: Use, is_root_call: bool) -> None:

@@ -22,6 +22,8 @@ if TYPE_CHECKING:
     from shardwise.engine.entries import History
     from shardwise.engine.schedule import Schedule
 
+FORWARDS_PER_CHECK = 100
+
 
 class Tree:
     def __init__(self, units: Sequence[Unit], structure: "_Structure | None" = None) -> None:
@@ -34,6 +36,7 @@ class Tree:
         self.lends = False  # some parameter has been read outside its unit
         self.offloads = list(dict.fromkeys(unit.residence for unit in units if unit.residence.offloads))
         self._trained: list[bool] = []
+        self._forwards = 0
         meshes = dict.fromkeys([unit.mesh for unit in units] + [p.mesh for unit in units for p in unit.parameters])
         self.mesh = max(meshes, key=lambda mesh: mesh.mesh.size())  # its ranks agree on the schedule
         self.ranks = self.mesh.ranks
@@ -65,6 +68,16 @@ class Tree:
     def has_frozen_or_thawed(self) -> bool:
         """Since the ranks last compared their models."""
         return [shard.requires_grad for shard in self.shards] != self._trained
+
+    def refuse_lost_writes(self) -> None:
+        """After a forward. Gathered tensors last, and keep the signs of a write, so most forwards need not look."""
+        if not self._forwards % FORWARDS_PER_CHECK:
+            for parameter in (p for unit in self.units for bucket in unit.buckets for p in bucket.lost_writes()):
+                raise ShardwiseError(
+                    f"Rank {dist.get_rank()}: '{parameter.name}' was changed while it was gathered, so its shards "
+                    "would not get the change. Change it between steps, make it a buffer, or put it in ignored_params."
+                )
+        self._forwards += 1
 
     def check_alike(self, channel: Channel) -> None:
         """Raise on all ranks unless all built the same model."""

@@ -1,0 +1,54 @@
+"""A write to a gathered weight would be lost, so it raises."""
+
+from unittest import mock
+
+import pytest
+import torch
+from models import pair, random, shard, tokens
+from parity import train_both
+from ranks import DEVICE, ONE_MODE, mesh_of, on_ranks
+from torch import nn
+
+from shardwise import ShardwiseError
+
+
+class Meddling(nn.Linear):
+    def forward(self, x, how=None):
+        if how == "in place":
+            with torch.no_grad():
+                self.weight.clamp_(-0.1, 0.1)
+        elif how == "assigned":
+            self.weight.data = self.weight.data.clamp(-0.1, 0.1)
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("how", ["in place", "assigned"])
+@pytest.mark.parametrize("clean_forwards", [0, 2])
+@on_ranks(2)
+def test_a_forward_that_changes_its_weight_raises(rank, how, clean_forwards):
+    model = shard(Meddling(4, 6))
+    with mock.patch("shardwise.engine.tree.FORWARDS_PER_CHECK", 2):
+        for _ in range(clean_forwards):
+            model(random(3, 4))
+        for _ in range(2):
+            with pytest.raises(ShardwiseError, match="'weight' was changed while it was gathered"):
+                model(random(3, 4), how)
+
+
+@on_ranks(2, modes=ONE_MODE)
+def test_max_norm_raises_unless_the_weight_is_the_shard(rank):
+    with pytest.raises(ShardwiseError, match="was changed while it was gathered"):
+        shard(nn.Embedding(8, 4, max_norm=0.1))(tokens(rank))
+    model, plain = pair(lambda: nn.Embedding(8, 4, max_norm=0.1))
+    shard(model, mesh=mesh_of(others=2, alone=1)["alone"])
+    train_both(model, plain, lambda each, step, _: each(tokens(step)).sum(), replica=(0, 1))
+
+
+@on_ranks(1, 2, modes=ONE_MODE)
+def test_a_recurrent_layer_learns(rank):
+    def loss(model, step, rank):
+        model.flatten_parameters()  # as many models do, and as its own forward does on a GPU
+        return model(random(5, 3, 4, seed=100 * step + rank).double())[0].square().mean()
+
+    model, plain = pair(lambda: nn.LSTM(4, 6, num_layers=2).double())
+    train_both(shard(model.to(DEVICE)), plain, loss)
