@@ -31,7 +31,8 @@ class CollectiveTransport:
         self._nearby_wires: dict[int, Wire] = {}
 
     def bind(self, shards: Sequence[Tensor], spec: WeightsSpec) -> Weights:
-        nearby = self._nearby_wire(spec.nearby) if spec.nearby and not isinstance(self.wire, CustomWire) else None
+        size = None if isinstance(self.wire, CustomWire) else spec.nearby
+        nearby = self._nearby_wire(size, spec.device) if size else None
         counts = {route: self._count_unpacked(spec.layouts, spec.dtype, route) for route in self._pack_below}
         return GatheredWeights(shards, spec, self.wire, self._lanes, counts, nearby)
 
@@ -85,11 +86,12 @@ class CollectiveTransport:
                 return index
         return len(layouts)
 
-    def _nearby_wire(self, size: int) -> Wire:
+    def _nearby_wire(self, size: int, device: torch.device) -> Wire:
         if size not in self._nearby_wires:
             first = self.rank - self.rank % size
             ranks = dist.get_process_group_ranks(self.wire.group)[first : first + size]
-            group = dist.new_group(ranks, backend=dist.get_backend(self.wire.group), use_local_synchronization=True)
+            timeout, backend = _torch.group_timeout(self.wire.group, device), dist.get_backend(self.wire.group)
+            group = dist.new_group(ranks, timeout, backend, use_local_synchronization=True)  # it inherits neither
             self._nearby_wires[size] = type(self.wire)(group)
         return self._nearby_wires[size]
 
@@ -122,13 +124,13 @@ class _Rows:
         if wait:
             wait()
         if self._widens:
-            torch.mul(total, _factor(scale, self._result.dtype, self._device), out=self._result)
+            torch.mul(total, _factor(scale, total.dtype, self._result.dtype, self._device), out=self._result)
         elif scale != 1:
             total.mul_(scale)
         return self._packing.shards_in(self._result)
 
 
 @functools.lru_cache(maxsize=64)
-def _factor(scale: float, dtype: torch.dtype, device: torch.device) -> Tensor:
-    """Multiplying by this scales and widens in one kernel."""
-    return torch.tensor([scale], dtype=dtype, device=device)
+def _factor(scale: float, source: torch.dtype, target: torch.dtype, device: torch.device) -> Tensor:
+    """Multiplying by this scales and casts in one kernel. In the narrower type, the scale itself would be rounded."""
+    return torch.tensor([scale], dtype=torch.promote_types(source, target), device=device)
