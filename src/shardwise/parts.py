@@ -1,5 +1,7 @@
 """Which part of a whole tensor a rank of a DTensor holds."""
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -69,12 +71,23 @@ def joined_parts(local: Tensor, spec: _torch.Spec) -> Tensor:
         shape[dim] = sizes[spec.mesh.get_local_rank(axis)]
         steps += [(spec.mesh.get_group(axis), dim, sizes)] * (len(sizes) > 1)
     for group, dim, sizes in reversed(steps):
-        slots = [local.new_empty(*local.shape[:dim], sizes[0], *local.shape[dim + 1 :]) for _ in range(len(sizes) + 1)]
-        (mine := slots.pop()).narrow(dim, 0, local.size(dim)).copy_(local)
-        if mine.numel():
-            dist.all_gather(slots, mine, group=group)
-        local = torch.cat([slot.narrow(dim, 0, size) for slot, size in zip(slots, sizes, strict=True)], dim)
+        local = joined_along(local, dim, sizes, group.rank(), partial(_gather_slots, group))
     return local
+
+
+def joined_along(part: Tensor, dim: int, sizes: Sequence[int], rank: int, gather: Callable[[Tensor], object]) -> Tensor:
+    """All ranks' parts, of lengths `sizes`, end to end. `gather` fills the other ranks' slots in a stack of them."""
+    slots = part.new_empty(len(sizes), *part.shape[:dim], max(sizes), *part.shape[dim + 1 :])
+    slots[rank].narrow(dim, 0, sizes[rank]).copy_(part)
+    if slots.numel():
+        gather(slots)
+    if min(sizes) == max(sizes):
+        return slots.movedim(0, dim).flatten(dim, dim + 1).contiguous().detach()
+    return torch.cat([slot.narrow(dim, 0, size) for slot, size in zip(slots, sizes, strict=True)], dim)
+
+
+def _gather_slots(group: dist.ProcessGroup, slots: Tensor) -> None:
+    dist.all_gather(list(slots), slots[group.rank()].clone(), group=group)
 
 
 def copy_to(tensor: Tensor, device: torch.device | str) -> Tensor:

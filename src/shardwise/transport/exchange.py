@@ -13,6 +13,7 @@ from shardwise.channel import MESSAGE_BYTES, Channel, Mailbox
 from shardwise.channel.base import split_round
 from shardwise.channel.segment import create_segment, tensor_over
 from shardwise.errors import ShardwiseError
+from shardwise.parts import joined_along
 from shardwise.transport.arena import ALIGNMENT_BYTES, round_up
 from shardwise.transport.wires import Rows, Wire
 
@@ -152,13 +153,7 @@ class WireExchange(Exchange):
 
     def all_gather(self, tensor: Tensor, dim: int, sizes: Sequence[int], label: str) -> Tensor:
         self._check("gathering", tensor, dim, sizes, label)
-        slots = tensor.new_empty(self.size, *_resized(tensor.shape, dim, max(sizes)))
-        slots[self.rank].narrow(dim, 0, sizes[self.rank]).copy_(tensor)
-        if slots.numel():
-            self._wire.all_gather([Rows(slots.view(-1), self._wire.group)])()
-        if min(sizes) == max(sizes):
-            return slots.movedim(0, dim).flatten(dim, dim + 1).contiguous().detach()
-        return torch.cat([slot.narrow(dim, 0, size) for slot, size in zip(slots, sizes, strict=True)], dim)
+        return joined_along(tensor, dim, sizes, self.rank, self._gather_slots)
 
     def reduce_scatter(self, tensor: Tensor, dim: int, sizes: Sequence[int], label: str) -> Tensor:
         self._check("scattering", tensor, 0, None, label)
@@ -186,6 +181,9 @@ class WireExchange(Exchange):
         dist.all_to_all_single(received, torch.cat(sent), *counts, group=self._wire.group)
         parts = received.split_with_sizes([move.length * leading.numel() for move in mine])
         return [part.view(*leading, move.length) for part, move in zip(parts, mine, strict=True)]
+
+    def _gather_slots(self, slots: Tensor) -> None:
+        self._wire.all_gather([Rows(slots.view(-1), self._wire.group)])()
 
     def _check(self, verb: str, tensor: Tensor, dim: int, sizes: Sequence[int] | None, label: str) -> None:
         if self._checks:

@@ -50,7 +50,8 @@ class Packing:
         """Memory for a reduce's result.
 
         On the CPU the last result's memory is reused once nothing refers to it, because fresh pages take three times
-        as long to fault in as the sum takes to compute. A GPU's allocator does this by itself.
+        as long to fault in as the sum takes to compute. A GPU's allocator does this by itself, and glibc's does for
+        small blocks (see `engine.heap`), but it maps one of over 32 MiB afresh each time.
         """
         if self._row is not None and _torch.is_sole_user_of_storage(self._row):
             return self._row.detach()
