@@ -38,7 +38,7 @@ class Backward:
         call, run_id = self.calls.current or self.calls.begin_backward(unit), _torch.current_backward_id()
         for needed in unit.needs:
             if needed.tree is not None and needed.tree.is_bound and needed.tree not in call.trees:
-                call.trees[needed.tree] = None
+                call.add(needed.tree)
                 _watch_if_needed(needed.tree)
         if not call.runs or call.runs[-1].id != run_id:
             callback = partial(self._leave_run, call)  # only autograd keeps it alive

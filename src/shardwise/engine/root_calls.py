@@ -43,12 +43,17 @@ class RootCall:
     is_backward: bool
     leaves_graph: bool  # that a later backward may run
     trees: dict[Tree, None] = field(default_factory=dict)
+    offloads: dict[Residence, None] = field(default_factory=dict)  # of those trees, which may share one
     runs: list[AutogradRun] = field(default_factory=list)
     maybe_finished: dict[Bucket, None] = field(default_factory=dict)
     offered: set[Bucket] = field(default_factory=set)
     kept: dict[Unit, None] = field(default_factory=dict)  # gathered still, after their forward
     last_entered: Unit | None = None
     last_left: Unit | None = None
+
+    def add(self, tree: Tree) -> None:
+        self.trees[tree] = None
+        self.offloads.update(dict.fromkeys(tree.offloads))
 
 
 class RootCalls:
@@ -93,9 +98,8 @@ class RootCalls:
         """Put the gathered weights of `units` on their modules, prefetch `upcoming`, and offer `finished`."""
         needs = [needed for unit in upcoming for needed in unit.needs if needed.tree in call.trees]
         call.offered.update(finished)
-        for tree in call.trees:
-            for residence in tree.offloads:
-                residence.reach_unit(call.is_backward or bool(call.runs))
+        for residence in call.offloads:
+            residence.reach_unit(call.is_backward or bool(call.runs))
         self._traffic.fetch(units, needs, finished, in_backward=bool(call.runs))
         self._traffic.expose(units)
 
@@ -109,7 +113,7 @@ class RootCalls:
             for unit in tree.units:
                 if not unit.pinned:
                     _come_to_rest(unit, call)
-        for residence in _offloads_in(call):
+        for residence in call.offloads:
             residence.end_call(call.is_backward)
 
     def abort(self) -> None:
@@ -130,7 +134,7 @@ class RootCalls:
             if not self._agreement.lost and (call.is_backward or not unit.held):
                 with contextlib.suppress(RuntimeError):
                     unit.free()
-        for residence in () if self._agreement.lost else _offloads_in(call):
+        for residence in () if self._agreement.lost else call.offloads:
             residence.flush()
 
     def on_run_dropped(self, callback: weakref.ref) -> None:
@@ -156,7 +160,7 @@ class RootCalls:
         return flags
 
     def _get_ready(self, call: RootCall, tree: Tree, binds: bool) -> None:
-        call.trees[tree] = None
+        call.add(tree)
         pinned, device = [unit for unit in tree.units if unit.pinned], tree.root.device
         stream = None if device.type == "cpu" else torch.accelerator.current_stream(device)
         if binds:
@@ -193,10 +197,6 @@ class RootCalls:
         tree.shards, tree.history = [p.sharded for unit in tree.units for p in unit.parameters], None
         borrowing.register(parameter for unit in tree.units for parameter in unit.parameters)
         tree.number, tree.is_bound = tree.number or next(self._tree_numbers), True
-
-
-def _offloads_in(call: RootCall) -> dict[Residence, None]:
-    return {residence: None for tree in call.trees for residence in tree.offloads}
 
 
 def _come_to_rest(unit: Unit, call: RootCall) -> None:
