@@ -7,8 +7,7 @@ output to its inputs, and only if that misses a unit that has run does it look a
 import threading
 from bisect import bisect_left
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import takewhile
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 from weakref import WeakSet
 
@@ -56,20 +55,22 @@ class History:
     def forget_second_order(self, use: Use) -> None:
         self._second_order.pop(use, None)
 
-    def missed(self, reached: set[int]) -> list[Use]:
-        """The uses that a backward which reaches these nodes may enter without a hook."""
-        found = [use for use in self._since(reached) if not (use.ends_in_output and use.end_node - 1 in reached)]
-        return list(dict.fromkeys([*found, *(use for pair in self._second_order.items() for use in pair)]))
+    def unguarded(self, reached: set[int]) -> tuple[list[Use], list[Use]]:
+        """Two kinds of use whose weights a backward that reaches these nodes may read with no hook before it.
 
-    def no_longer_kept(self, reached: set[int]) -> list[Use]:
-        """The uses whose weights a loss may have read after them, and which another backward has freed since."""
-        kept = (use for use in self._since(reached) if use.unit.keeps_after_forward and not use.unit.held)
-        highest = max((number for number in reached if number < _torch.FIRST_TO_RUN), default=-1)
-        return [use for use in kept if use.first_node <= highest]
-
-    def _since(self, reached: set[int]) -> Iterator[Use]:
-        lowest = min(reached)
-        return takewhile(lambda use: use.end_node > lowest, reversed(self._uses))
+        A loss may have read those of the first kind after them, and another backward has freed them since. The second
+        kind may be entered other than through their outputs.
+        """
+        lowest, highest = min(reached), max((number for number in reached if number < _torch.FIRST_TO_RUN), default=-1)
+        freed, missed = [], []
+        for use in reversed(self._uses):
+            if use.end_node <= lowest:
+                break
+            if use.unit.keeps_after_forward and not use.unit.held and use.first_node <= highest:
+                freed.append(use)
+            if not (use.ends_in_output and use.end_node - 1 in reached):
+                missed.append(use)
+        return freed, list(dict.fromkeys([*missed, *(use for pair in self._second_order.items() for use in pair)]))
 
 
 @_torch.never_compile
@@ -79,11 +80,13 @@ def _watch_side_entries(roots: Sequence[Any]) -> bool:
     if not histories or _torch.current_backward_id() != -1:
         return False
     reached = set(map(_torch.node_number, _walk(roots, steps_over_units=True)))
-    histories = histories if reached else []
-    for history in histories:
-        for use in history.no_longer_kept(reached):
+    missed = []
+    for history in histories if reached else ():
+        freed, entered_aside = history.unguarded(reached)
+        for use in freed:
             history.watch(use, [root for root in roots if root is not None])
-    if missed := [(history, use) for history in histories for use in history.missed(reached)]:
+        missed += [(history, use) for use in entered_aside]
+    if missed:
         nodes = sorted(_walk(roots, steps_over_units=False), key=_torch.node_number)
         numbers = list(map(_torch.node_number, nodes))
         for history, use in missed:
