@@ -125,10 +125,14 @@ class Backward:
 
 def _watch_if_needed(tree: Tree) -> None:
     """A recomputed forward may borrow what the first one did, or what an earlier backward has put back to rest."""
-    follows_forward = borrowing.is_watching(tree.shards)
-    (borrowing.stop_watching if follows_forward and not tree.lends else borrowing.watch)(tree.shards)
-    for unit in tree.units if tree.lends else ():
-        unit.hide_if_lent()
+    if tree.has_lent:
+        borrowing.watch(tree.shards)
+        for unit in tree.units:
+            unit.hide_if_lent()
+    elif borrowing.is_watching(tree.shards):  # so this follows a forward, which borrowed nothing
+        borrowing.stop_watching(tree.shards)
+    else:
+        borrowing.watch(tree.shards)
 
 
 def _follow_orders(use: Use, first_node: int | None) -> bool:

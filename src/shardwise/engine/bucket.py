@@ -80,7 +80,8 @@ class Bucket:
         self._gathered: list[Tensor] = []  # what the modules compute with
         self._at_rest, self._in_use = self._entries(self._shards), self._entries([])
         self.node: Any = None
-        self._linked_for: object = None
+        self._stream: object = None  # that the node was made on
+        self._trained: list[bool] | None = None  # which shards it leads to; None while there is no link
         self.fresh = False  # `weights` hold, or will soon hold, the shards' present values
         self.has_nearby_copy = False
         self.asked_in_round = 0
@@ -109,10 +110,14 @@ class Bucket:
                     module.__dict__.pop(name, None)
 
     def needs_link(self, stream: object) -> bool:
-        return self._link_key(stream) != self._linked_for
+        return self._trained is None or stream != self._stream
+
+    def has_frozen_or_thawed(self) -> bool:
+        """Since it was linked."""
+        return [shard.requires_grad for shard in self._shards] != self._trained
 
     def unlink(self) -> None:
-        self._gathered, self._in_use, self.node, self._linked_for = [], [], None, None
+        self._gathered, self._in_use, self.node, self._trained = [], [], None, None
 
     def link(self, stream: object) -> None:
         self.unlink()  # or autograd would reuse the old node's accumulators, and their stream
@@ -120,7 +125,7 @@ class Bucket:
         tensors = [parameter.as_module_sees_it(full.data) for parameter, full in pairs]
         self._gathered, self.node = link(self._shards, tensors, self._receive)
         self._in_use = self._entries(self._gathered)
-        self._linked_for = self._link_key(stream)
+        self._stream, self._trained = stream, [shard.requires_grad for shard in self._shards]
 
     def gathered(self, parameter: ManagedParameter) -> Tensor:
         return self._gathered[self.parameters.index(parameter)]
@@ -153,9 +158,6 @@ class Bucket:
     def _entries(self, tensors: list[Tensor]) -> list[tuple[dict[str, Any], str, Tensor]]:
         """Where each tensor goes in the modules' parameter tables."""
         return [(*place, tensor) for p, tensor in zip(self.parameters, tensors, strict=False) for place in p.tables]
-
-    def _link_key(self, stream: object) -> object:
-        return stream, [shard.requires_grad for shard in self._shards]
 
     def _receive(self, indices: Sequence[int], gradients: Gradients) -> Gradients | None:
         return self._on_gradients(self, indices, gradients)

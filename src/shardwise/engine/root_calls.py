@@ -69,8 +69,9 @@ class RootCalls:
         tree = tree_of(unit)
         self._agreement.doing = f"starting the forward of {unit.name}"
         self._agreement.prepare()
-        flags = tree.needs_binding() * _NEEDS_BINDING | tree.has_frozen_or_thawed() * _FROZE
-        flags = self._vote(Op.FORWARD, tree.number, flags, tree)
+        binds = tree.needs_binding()
+        tree.unlink_frozen_or_thawed()
+        flags = self._vote(Op.FORWARD, tree.number, binds * _NEEDS_BINDING | (not tree.is_compared) * _FROZE, tree)
         if flags & (_FROZE | _NEEDS_BINDING) == _FROZE:
             tree.check_alike(self._agreement.channel)
         self._get_ready(call, tree, bool(flags & _NEEDS_BINDING))
@@ -90,6 +91,7 @@ class RootCalls:
         """Get another model ready, which the call has reached."""
         if binds := tree.needs_binding():
             self._agreement.vote(Op.SET_UP, tree.number, 0)
+        tree.unlink_frozen_or_thawed()
         self._get_ready(call, tree, binds)
 
     def fetch(

@@ -114,8 +114,8 @@ class Schedule:
         with self.calls.abort_on_error:
             before = unit.exposure
             call, is_root_call = self._hold(unit)
-            self._traffic.agreement.doing, tree_of(unit).lends = f"reading '{parameter.name}'", True
-            unit.is_lent |= call.leaves_graph and not is_root_call
+            self._traffic.agreement.doing, tree_of(unit).has_lent = f"reading '{parameter.name}'", True
+            unit.is_lent_in_forward |= call.leaves_graph and not is_root_call
             self.calls.fetch(call, [unit])
             copy = next(bucket for bucket in unit.buckets if parameter in bucket.parameters).gathered(parameter).clone()
             for needed in unit.needs:

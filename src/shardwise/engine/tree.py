@@ -33,9 +33,9 @@ class Tree:
         self.schedule: Schedule | None = None
         self.history: History | None = None
         self.shards: list[Tensor] = []  # as bound
-        self.lends = False  # some parameter has been read outside its unit
+        self.has_lent = False  # a forward or a loss has read a parameter outside its unit, so a recomputation may
         self.offloads = list(dict.fromkeys(unit.residence for unit in units if unit.residence.offloads))
-        self._trained: list[bool] = []
+        self.is_compared = False  # with the other ranks' models, since a layer was last frozen or thawed
         self._forwards = 0
         meshes = dict.fromkeys([unit.mesh for unit in units] + [p.mesh for unit in units for p in unit.parameters])
         self.mesh = max(meshes, key=lambda mesh: mesh.mesh.size())  # its ranks agree on the schedule
@@ -65,9 +65,14 @@ class Tree:
             _check_devices(unit)
         return True
 
-    def has_frozen_or_thawed(self) -> bool:
-        """Since the ranks last compared their models."""
-        return [shard.requires_grad for shard in self.shards] != self._trained
+    def unlink_frozen_or_thawed(self) -> None:
+        """A bucket's autograd node leads only to the shards that were trained when it was made."""
+        for unit in self.units:
+            for bucket in unit.buckets:
+                if bucket.has_frozen_or_thawed():
+                    unit.expose(Exposure.SHARDS)
+                    bucket.unlink()
+                    self.is_compared = False
 
     def refuse_lost_writes(self) -> None:
         """After a forward. Gathered tensors last, and keep the signs of a write, so most forwards need not look."""
@@ -89,7 +94,7 @@ class Tree:
             for p in unit.parameters
         ]
         check_alike(lines, channel.share)
-        self._trained = [parameter.sharded.requires_grad for unit in self.units for parameter in unit.parameters]
+        self.is_compared = True
 
 
 def tree_for_forward(unit: Unit) -> Tree:

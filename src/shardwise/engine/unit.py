@@ -77,7 +77,7 @@ class Unit:
         self.pinned = False  # gathered by `unshard`
         self.held_from: int | None = None  # nodes from this number on may read the weights with no hook to warn us
         self.recomputes_due = 0
-        self.is_lent = False  # a forward has borrowed from it
+        self.is_lent_in_forward = False  # to another unit, by a forward that has a backward
         # While whole parameters are summoned: puts the shards back for the length of a call.
         self.set_aside: Callable[[], AbstractContextManager] | None = None
         self.next_in_forward: Unit | None = None
@@ -115,7 +115,7 @@ class Unit:
     def hide_if_lent(self) -> None:
         """In backward, so that a recomputation borrows as its forward did, and saves nothing that will be freed."""
         for unit in self.needs:
-            if unit.is_lent and not unit.pinned:
+            if unit.is_lent_in_forward and not unit.pinned:
                 unit.expose(Exposure.SHARDS)
 
     def free(self, keep_nearby: bool = False) -> None:
