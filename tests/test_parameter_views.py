@@ -87,7 +87,7 @@ def test_a_slice_reads_as_any_dtensor(rank):
     with torch.no_grad():
         assert rows.to_local().tolist() == rows.to_local().cpu().numpy().tolist() == want.tolist()
     with torch.inference_mode():
-        assert torch.equal(model.in_proj.weight[:9].full_tensor(), want)
+        assert torch.equal(model.in_proj.weight[:9].to_local(), want)
     rows.clone().zero_(), rows.full_tensor().zero_()
     assert_same_weights(model, plain)
 

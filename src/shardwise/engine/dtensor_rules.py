@@ -7,6 +7,7 @@ change only for tensors laid out like one of our live parameters, which takes in
 
 import sys
 from collections.abc import Iterable
+from contextlib import nullcontext
 from typing import Any
 from weakref import WeakSet
 
@@ -142,8 +143,12 @@ def _any(operator: Any, args: tuple, kwargs: dict) -> Any:
 def _view(operator: Any, args: tuple, kwargs: dict) -> Any:
     tensor = args[0]
     is_recorded = torch.is_grad_enabled() and tensor.requires_grad  # so that autograd refuses a write
-    applies = not is_recorded and not tensor.is_meta and _is_part_of_ours(tensor)
-    view = VIEWS[operator](*args, **kwargs) if applies else None
+    view = None
+    if not is_recorded and not tensor.is_meta and _is_part_of_ours(tensor):
+        leaves = torch.is_inference_mode_enabled() and not tensor.is_inference()
+        # A view shares its base's version, which a tensor made in inference mode cannot.
+        with torch.inference_mode(False) if leaves else nullcontext(), torch.no_grad():
+            view = VIEWS[operator](*args, **kwargs)
     return _by_default_rules(operator, args, kwargs) if view is None else view
 
 
