@@ -1,7 +1,8 @@
 """A mesh may list its ranks in any order, though PyTorch sorts them in its groups."""
 
+import torch
 from models import MLP, build, pair, shard
-from parity import assert_same_weights
+from parity import matched, whole
 from ranks import DEVICE, ONE_MODE, on_ranks
 from torch.distributed.device_mesh import DeviceMesh
 
@@ -16,4 +17,4 @@ def test_checkpoints_move_between_orders(rank, tmp_path):
         checkpoint.save({"model": model}, checkpoint_id=tmp_path)
         model = shard(build(MLP, 3, seed=1), mesh=mesh)
         checkpoint.load({"model": model}, checkpoint_id=tmp_path)
-        assert_same_weights(model, plain)
+        assert all(torch.equal(whole(got), want) for got, want in matched(model, plain))
