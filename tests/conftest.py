@@ -1,4 +1,5 @@
 import gc
+import os
 
 import forks
 import pytest
@@ -9,6 +10,8 @@ from hypothesis import settings
 pytest.register_assert_rewrite("parity")
 
 torch.set_num_threads(1)  # the tensors are tiny, and idle threads spin on the cores that the ranks need
+# Vector kernels for the CPU take far longer to compile, and the search for them starts several interpreters.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 
 settings.register_profile("quick", deadline=None, derandomize=True, database=None, max_examples=50)
 settings.load_profile("quick")
