@@ -3,6 +3,7 @@
 Within `quick_starts`, `subprocess` gives a fork for each command that begins with `sys.executable`. It is a real child,
 with its own environment, files, seeds, signals and exit, and it starts its own children in the same way. It imports
 shardwise itself. A test of what a new interpreter does, or has imported, must stay outside.
+`SHARDWISE_TEST_FORKS=0` starts new interpreters everywhere, and 1 forks even on a machine with a GPU.
 
 Run as a program, this takes Python's arguments, and only the children are forks.
 """
@@ -16,6 +17,7 @@ import itertools
 import os
 import pickle
 import pkgutil
+import re
 import runpy
 import socket
 import subprocess
@@ -83,12 +85,13 @@ def _forking():
 
     def start(*given):
         command, _, _, kept, folder, variables, stdin, _, _, stdout, _, stderr, _, errors, _, own_session, *_ = given
-        if command[0] != sys.executable:
+        arguments = [os.fsdecode(each) for each in command[1:]]
+        arguments = arguments[1:] if arguments[:1] == ["-u"] else arguments  # a fork writes each line at once anyway
+        if command[0] != sys.executable or not arguments or re.match("-(?![cm]$)", arguments[0]):
             return really_start(*given)
         files = {number: number for number in (0, 1, 2, *kept) if number != errors}
         files |= {number: file for number, file in enumerate((stdin, stdout, stderr)) if file != -1}
         environment = dict(os.environb if variables is None else (each.split(b"=", 1) for each in variables))
-        arguments = [*map(os.fsdecode, command[1:])]
         return _ask(Start(arguments, environment, os.path.abspath(folder or "."), [*files], own_session), files)
 
     return mock.patch(_FORK_EXEC, start)
@@ -166,7 +169,7 @@ def _with_own_server(arguments, descriptors=()):
 
 def _run(arguments):
     """As `python` would."""
-    first, *rest = arguments[arguments[0] == "-u" :]
+    first, *rest = arguments
     given = [path for path in os.environ.get("PYTHONPATH", "").split(os.pathsep) if path]
     sys.path[:1] = [os.getcwd() if first in ("-c", "-m") else os.path.dirname(first), *given]
     if first == "-c":
