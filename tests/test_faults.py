@@ -1,6 +1,7 @@
 """What cannot work fails quickly, on every rank, and says why."""
 
 import logging
+import math
 import os
 import subprocess
 import sys
@@ -18,13 +19,19 @@ from torch import nn
 
 import shardwise
 from shardwise import ShardwiseError
+from shardwise.mesh import job_table
 from shardwise.optim import AdamW
 
 
 @contextmanager
-def warnings_logged():
+def warnings_logged(then=lambda: None):
     texts = []
-    with mock.patch.object(logging.getLogger("shardwise"), "warning", lambda text, *args: texts.append(text % args)):
+
+    def log(text, *args):
+        texts.append(text % args)
+        then()
+
+    with mock.patch.object(logging.getLogger("shardwise"), "warning", log):
         yield texts
 
 
@@ -120,21 +127,28 @@ def test_grad_scaler(rank, how, make_optimizer, fused):
     assert_same_weights(model, plain)
 
 
-def dawdle(seconds):
-    time.sleep(seconds)
+def dawdle(folder):
+    """Until both other ranks have complained."""
+    deadline = time.monotonic() + 20
+    while len(os.listdir(folder)) < 2 and time.monotonic() < deadline:
+        time.sleep(0.02)
 
 
 @pytest.mark.parametrize("when", ["first", "later"])
 @on_ranks(3)
-def test_a_rank_that_stays_away_is_named_with_its_place_and_not_killed(rank, when):
+def test_a_rank_that_stays_away_is_named_with_its_place_and_not_killed(rank, when, tmp_path):
     model, plain = sharded_pair()
     if when == "later":
         train_both(model, plain, steps=1)
     else:
         model = shardwise.FullyShardedDataParallel(nn.Identity(), process_group=dist.new_group())
+    if watch := job_table().get("watch"):
+        watch._asked_at = -math.inf  # or it would wait out the pause after an earlier test's question
     dist.barrier()
-    with mock.patch("shardwise.channel.watch.STALL_REPORT_SECONDS", 0.5), warnings_logged() as said:
-        dawdle(4.5 * (rank == 1))
+    soon = mock.patch("shardwise.channel.watch.STALL_REPORT_SECONDS", 0.5)
+    with soon, warnings_logged((tmp_path / str(rank)).touch) as said:
+        if rank == 1:
+            dawdle(tmp_path)
         model(random(1, 8))
     assert rank == 1 or ("Rank 1 is at" in said[0] and " in dawdle." in said[0] and "waits too" in said[0])
 
