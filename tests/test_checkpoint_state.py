@@ -48,7 +48,7 @@ def two_groups(model, lr=0.01):
 @pytest.mark.parametrize("on_meta", [False, True])
 @on_ranks(4, modes=ONE_MODE)
 def test_a_line_of_ranks_resumes_on_a_grid(rank, options, on_meta):
-    (model, plain), options = sharded_pair(), TheirOptions(**options)
+    (model, plain), options = sharded_pair(Net, Block, 1), TheirOptions(**options)
     optimizers = {model: two_groups(model), plain: two_groups(plain)}
     train_both(model, plain, make_optimizer=optimizers.get)
     weights, state = get_state_dict(model, optimizers[model], options=options)
@@ -57,7 +57,7 @@ def test_a_line_of_ranks_resumes_on_a_grid(rank, options, on_meta):
     assert all(value.device.type == ("cpu" if options.cpu_offload else DEVICE) for value in weights.values())
 
     with torch.device("meta" if on_meta else "cpu"):
-        resumed = on_grid(build(Net, seed=1))
+        resumed = on_grid(build(Net, Block, 1, seed=1))
     optimizers[resumed] = two_groups(resumed, lr=0.5)
     report = set_state_dict(
         resumed, optimizers[resumed], model_state_dict=weights, optim_state_dict=state, options=options
