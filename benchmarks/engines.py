@@ -11,7 +11,7 @@ from torch.distributed.tensor import Replicate, parallel
 from torch.nn.parallel import DistributedDataParallel
 
 import shardwise
-from benchmarks.model import Block
+from shardwise.engine.blocks import choose_blocks
 from shardwise.engine.heap import keep_freed_memory
 
 LEARNING_RATE = 1e-4
@@ -23,31 +23,41 @@ def _compute_dtype(mesh):
     return torch.bfloat16 if mesh.device_type == "cuda" else None
 
 
-def _fully_sharded(library, make_optimizer, model, mesh):
+def trained(model):
+    return [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+
+def _fully_sharded(library, make_optimizer, model, mesh, **options):
     policy = library.MixedPrecisionPolicy(_compute_dtype(mesh), _compute_dtype(mesh))
-    for module in (*model.blocks, model):
-        library.fully_shard(module, mesh=mesh, mp_policy=policy)
-    return model, make_optimizer(model.parameters())
+    for module in (*choose_blocks(model), model):
+        library.fully_shard(module, mesh=mesh, mp_policy=policy, **options)
+    return model, make_optimizer(trained(model))
 
 
-def _wrapped(library, make_optimizer, model, mesh):
+def _wrapped(library, make_optimizer, model, mesh, strategy="FULL_SHARD"):
     dtype = _compute_dtype(mesh)
     model = library.FullyShardedDataParallel(
         model,
-        auto_wrap_policy=ModuleWrapPolicy([Block]),
+        auto_wrap_policy=ModuleWrapPolicy({*map(type, choose_blocks(model))}),
+        sharding_strategy=library.ShardingStrategy[strategy],
+        device_mesh=mesh if mesh.ndim > 1 else None,
+        use_orig_params=len(trained(model)) < len([*model.parameters()]),  # slower, but needed for frozen ones
         mixed_precision=library.MixedPrecision(dtype, dtype) if dtype else None,
         device_id=next(model.parameters()).device,
     )
-    return model, make_optimizer(model.parameters())
+    return model, make_optimizer(trained(model))
 
 
-def _split(library, sharding_library, make_optimizer, model, grid):
-    plan = {
-        "embedding": library.RowwiseParallel(input_layouts=Replicate()),
-        **{f"blocks.*.{name}": library.ColwiseParallel() for name in ("q", "k", "v", "gate", "up")},
-        **{f"blocks.*.{name}": library.RowwiseParallel() for name in ("out", "down")},
-        "head": library.ColwiseParallel(output_layouts=Replicate()),
-    }
+DECODER_PLAN = {
+    "embedding": ("RowwiseParallel", {"input_layouts": Replicate()}),
+    **{f"blocks.*.{name}": ("ColwiseParallel", {}) for name in ("q", "k", "v", "gate", "up")},
+    **{f"blocks.*.{name}": ("RowwiseParallel", {}) for name in ("out", "down")},
+    "head": ("ColwiseParallel", {"output_layouts": Replicate()}),
+}
+
+
+def _split(library, sharding_library, make_optimizer, model, grid, styles=DECODER_PLAN):
+    plan = {name: getattr(library, style)(**options) for name, (style, options) in styles.items()}
     library.parallelize_module(model.to(_compute_dtype(grid)), grid["tp"], plan, src_data_rank=None)
     if grid["dp"].size() > 1:
         _fully_sharded(sharding_library, list, model, grid["dp"])
@@ -57,13 +67,17 @@ def _split(library, sharding_library, make_optimizer, model, grid):
     return model, make_optimizer([{"params": parameters} for parameters in by_mesh.values()])
 
 
-def ddp(model, mesh):
+def autocasting(model, mesh):
     if dtype := _compute_dtype(mesh):
         model.forward = torch.autocast("cuda", dtype)(model.forward)
-    model = DistributedDataParallel(model, gradient_as_bucket_view=True, static_graph=True)
+    return model
+
+
+def ddp(model, mesh):
+    model = DistributedDataParallel(autocasting(model, mesh), gradient_as_bucket_view=True, static_graph=True)
     if dist.get_backend() == "fake":  # its all-reduce gives DDP no result
         model.register_comm_hook(None, _keep_bucket)
-    return model, fused_adamw(model.parameters())
+    return model, fused_adamw(trained(model))
 
 
 def _keep_bucket(state, bucket):
@@ -74,22 +88,22 @@ def _keep_bucket(state, bucket):
 class FloorOptimizer:
     """Does a rank's share of AdamW's work, on stand-ins, so the model itself never changes."""
 
-    def __init__(self, model):
-        shares = [p.detach().chunk(dist.get_world_size())[0].to(torch.float32, copy=True) for p in model.parameters()]
+    def __init__(self, model, ranks):
+        shares = [p.detach().chunk(ranks)[0].to(torch.float32, copy=True) for p in trained(model)]
         for share in shares:
             share.grad = torch.randn_like(share)
         optimizer = fused_adamw(shares)
         self.step, self.param_groups = optimizer.step, optimizer.param_groups
-        self._parameters = list(model.parameters())
+        self._parameters = trained(model)
 
     def zero_grad(self):
         for parameter in self._parameters:
             parameter.grad = None
 
 
-def floor(model, mesh):
+def floor(model, mesh, shares=None):
     keep_freed_memory()  # as shardwise does, so that this stays a floor
-    return model.to(_compute_dtype(mesh) or torch.float32), FloorOptimizer(model)
+    return model.to(_compute_dtype(mesh) or torch.float32), FloorOptimizer(model, shares or dist.get_world_size())
 
 
 ENGINES = {
@@ -114,7 +128,7 @@ def _plain(make_optimizer, model, mesh):
 
 
 def _with_compiled_blocks(model, mesh):
-    for block in model.blocks:
+    for block in choose_blocks(model):
         block.compile()
     return _fully_sharded(fsdp, fused_adamw, model, mesh)
 

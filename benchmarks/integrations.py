@@ -6,6 +6,7 @@ import itertools
 import logging
 import os
 import statistics
+import sys
 import tempfile
 import time
 import warnings
@@ -24,28 +25,17 @@ WARM_UP_STEPS, RATE = 5, 1e-4
 class Job:
     """What each way of training gets. All clip, run fused AdamW and, on a GPU, autocast to bfloat16."""
 
-    def __init__(self, arguments):
+    def __init__(self, model, data, size, is_stock=False):
+        """`is_stock` asks for each library's own DDP."""
+        self.model, self.data, self.size, self.is_stock = model, data, size, is_stock
         self.device = "cuda" if torch.cuda.is_available() else "cpu"
-        self.on_gpu, self.size, self.steps = self.device == "cuda", arguments.batch, WARM_UP_STEPS + arguments.steps
-        config = transformers.LlamaConfig(
-            vocab_size=32000 if self.on_gpu else 8192,
-            hidden_size=arguments.width,
-            intermediate_size=arguments.width * 7 // 2,
-            num_hidden_layers=arguments.blocks,
-            num_attention_heads=max(arguments.width // 64, 1),
-            use_cache=False,
-        )
-        torch.manual_seed(0)
-        self.model = transformers.LlamaForCausalLM(config)
-        count = self.steps * self.size * dist.get_world_size()
-        self.data = [{"input_ids": x, "labels": x} for x in torch.randint(config.vocab_size, (count, arguments.length))]
-        self.times = []
+        self.on_gpu, self.steps, self.times = self.device == "cuda", len(data) // size // dist.get_world_size(), []
 
     def loader(self, data=None):
         return torch.utils.data.DataLoader(self.data if data is None else data, self.size)
 
     def optimizer(self):
-        return torch.optim.AdamW(self.model.parameters(), RATE)
+        return torch.optim.AdamW(self.model.parameters(), RATE, fused=self.is_stock or None)
 
     def tick(self):
         if self.on_gpu:
@@ -56,7 +46,23 @@ class Job:
         from shardwise.integrations.lightning import ShardwiseStrategy
 
         precision = "bf16-mixed" if self.on_gpu else "32-true"
-        return {"strategy": ShardwiseStrategy(), "devices": dist.get_world_size(), "precision": precision}
+        strategy = "ddp" if self.is_stock else ShardwiseStrategy()
+        return {"strategy": strategy, "devices": dist.get_world_size(), "precision": precision}
+
+
+def llama_job(arguments):
+    config = transformers.LlamaConfig(
+        vocab_size=32000 if torch.cuda.is_available() else 8192,
+        hidden_size=arguments.width,
+        intermediate_size=arguments.width * 7 // 2,
+        num_hidden_layers=arguments.blocks,
+        num_attention_heads=max(arguments.width // 64, 1),
+        use_cache=False,
+    )
+    torch.manual_seed(0)
+    count = (WARM_UP_STEPS + arguments.steps) * arguments.batch * dist.get_world_size()
+    data = [{"input_ids": x, "labels": x} for x in torch.randint(config.vocab_size, (count, arguments.length))]
+    return Job(transformers.LlamaForCausalLM(config), data, arguments.batch)
 
 
 def own_loop(job):
@@ -73,9 +79,12 @@ def own_loop(job):
 
 
 def accelerate(job):
+    from accelerate import Accelerator as Stock
+
     from shardwise.integrations.accelerate import Accelerator
 
-    accelerator = Accelerator(mixed_precision="bf16" if job.on_gpu else "no")
+    kind = Stock if job.is_stock else Accelerator
+    accelerator = kind(mixed_precision="bf16" if job.on_gpu else "no", cpu=not job.on_gpu)
     model, optimizer, loader = accelerator.prepare(job.model, job.optimizer(), job.loader())
     for batch in loader:
         with accelerator.accumulate(model):
@@ -94,11 +103,13 @@ def transformers_trainer(job):
             job.tick()
 
     settings = {"max_steps": job.steps, "learning_rate": RATE, "bf16": job.on_gpu, "use_cpu": not job.on_gpu}
+    settings |= {"ddp_find_unused_parameters": False} if job.is_stock else {}
     with tempfile.TemporaryDirectory() as folder:
         arguments = transformers.TrainingArguments(
             folder, per_device_train_batch_size=job.size, save_strategy="no", disable_tqdm=True, **settings
         )
-        trainer = Trainer(job.model, arguments, train_dataset=job.data, callbacks=[Clock()])
+        kind = transformers.Trainer if job.is_stock else Trainer
+        trainer = kind(job.model, arguments, train_dataset=job.data, callbacks=[Clock()])
         trainer.remove_callback(transformers.PrinterCallback)
         trainer.train()
 
@@ -143,16 +154,23 @@ WAYS = {
 }
 
 
+def step_seconds(way, job, warm_up=WARM_UP_STEPS):
+    environment = dict(os.environ)
+    gc.collect()
+    way(job)
+    os.environ.update(environment)  # Lightning removes WORLD_SIZE
+    if state := sys.modules.get("accelerate.state"):
+        state.AcceleratorState._reset_state(reset_partial_state=True)
+    return [end - start for start, end in itertools.pairwise(job.times[warm_up - 1 :])]
+
+
 def measure_rank(arguments):
     """The ways take turns, so that a change in the machine's speed reaches them all."""
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
-    seconds, environment = {name: [] for name, (_, library) in WAYS.items() if find_spec(library)}, dict(os.environ)
+    seconds = {name: [] for name, (_, library) in WAYS.items() if find_spec(library)}
     for _, name in itertools.product(range(arguments.rounds), seconds):
-        gc.collect()
-        WAYS[name][0](job := Job(arguments))
-        seconds[name] += [end - start for start, end in itertools.pairwise(job.times[WARM_UP_STEPS - 1 :])]
-        os.environ.update(environment)  # Lightning removes WORLD_SIZE
+        seconds[name] += step_seconds(WAYS[name][0], llama_job(arguments))
     return {name: statistics.median(found) for name, found in seconds.items()}
 
 

@@ -36,7 +36,7 @@ def start_ranks(row):
 
 
 def measure(row, engine, pool):
-    results = pool.run(partial(_measure_rank, row, engine))
+    results = pool.run(partial(measure_rank, row, engine))
     return replace(
         results[0],
         milliseconds=max(result.milliseconds for result in results),
@@ -44,14 +44,19 @@ def measure(row, engine, pool):
     )
 
 
+def pretend_to_be_one_of(ranks):
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    if dist.get_backend() != "fake" or dist.get_world_size() != ranks:
+        dist.destroy_process_group()
+        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
+
+
 def prepare_step(row, engine):
     """A function that trains on this rank's next batch and returns the loss."""
     warnings.simplefilter("ignore", FutureWarning)
-    if row.fake and dist.get_backend() != "fake":
-        from torch.testing._internal.distributed.fake_pg import FakeStore
-
-        dist.destroy_process_group()
-        dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=row.ranks)
+    if row.fake:
+        pretend_to_be_one_of(row.ranks)
     sizes = {"dp": row.replicas, "tp": row.tensor_parallel} if row.tensor_parallel > 1 else {"dp": row.ranks}
     mesh = init_device_mesh(row.device, tuple(sizes.values()), mesh_dim_names=tuple(sizes))
     torch.manual_seed(0)
@@ -65,7 +70,7 @@ def prepare_step(row, engine):
         loss = next_token_loss(model, tokens)
         loss.backward()
         if row.fake and row.replicas > 1:
-            _zero_gradients(optimizer)
+            zero_gradients(optimizer)
         optimizer.step()
         optimizer.zero_grad()
         return loss.detach()
@@ -80,9 +85,9 @@ def prepare_step(row, engine):
     return step
 
 
-def _zero_gradients(optimizer):
+def zero_gradients(optimizer):
     """A fake reduce leaves garbage. That would make the weights NaN, on which a GPU runs about 7% faster."""
-    gradients = (parameter.grad for parameter in optimizer.param_groups[0]["params"])
+    gradients = (p.grad for group in optimizer.param_groups for p in group["params"] if p.grad is not None)
     torch._foreach_zero_([getattr(gradient, "_local_tensor", gradient) for gradient in gradients])
 
 
@@ -109,7 +114,7 @@ def peak_bytes(row, step):
     return max(samples)
 
 
-def _measure_rank(row, engine):
+def measure_rank(row, engine):
     gc.collect()  # an earlier engine's model, if this process is reused
     torch.compiler.reset()
     torch.cuda.empty_cache()

@@ -2,7 +2,6 @@
 
 import argparse
 import os
-import sys
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -19,6 +18,7 @@ from shardwise.finetune.request import (
     Request,
     need_package,
 )
+from shardwise.finetune.starting import started
 
 _RIVALS = ({"steps", "epochs"}, {"holdout", "eval_data"})
 _LORA_SIZES = {"lora_rank", "lora_alpha", "lora_targets"}
@@ -66,19 +66,10 @@ def _run(parser: argparse.ArgumentParser, options: dict[str, Any]) -> int:
     join_slurm_step()
     if "RANK" not in os.environ:  # ranks that exist already check together
         request.check()
-    _ask_for_huge_pages()
-    from shardwise.finetune.run import finetune
+    with started(request) as pool:
+        from shardwise.finetune.run import finetune
 
-    return finetune(request)
-
-
-def _ask_for_huge_pages() -> None:
-    """A vocabulary's gradients are mapped anew in each step. In small pages, that can be 40% of a step on the CPU.
-
-    PyTorch reads the variable once, so this must come before its import.
-    """
-    if "torch" not in sys.modules and os.path.exists("/sys/kernel/mm/transparent_hugepage/enabled"):
-        os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
+        return finetune(request, pool)
 
 
 def _add_data(add: Any) -> None:

@@ -74,7 +74,7 @@ class Job:
 def prepare(request: Request, scratch: Path) -> Job:
     """`scratch` is a folder that must last as long as the job."""
     device = request.device or default_device_type()
-    ranks = _choose_ranks(request.ranks, device, request.tensor_parallel)
+    ranks = _choose_ranks(request, device)
     replicas, leftover = divmod(ranks, request.tensor_parallel)
     if leftover:
         raise InputError(f"--tensor-parallel {request.tensor_parallel} does not divide the {ranks} ranks. Change one.")
@@ -124,16 +124,16 @@ def with_choices_made(job: Job) -> Request:
     )
 
 
-def _choose_ranks(asked: int | None, device: str, tensor_parallel: int) -> int:
+def _choose_ranks(request: Request, device: str) -> int:
     if started_by_torchrun():
         ranks = int(os.environ["WORLD_SIZE"])
-        if asked not in (None, ranks):
-            raise InputError(f"--ranks is {asked}, but torchrun or Slurm started {ranks}. Leave --ranks out.")
+        if request.ranks not in (None, ranks):
+            raise InputError(f"--ranks is {request.ranks}, but torchrun or Slurm started {ranks}. Leave --ranks out.")
         # Slurm can show each task a GPU of its own, and no other.
         has_own_gpu = not {"SLURM_GPUS_PER_TASK", "SLURM_GPU_BIND", "SLURM_TRES_BIND"}.isdisjoint(os.environ)
         here = 1 if has_own_gpu else ranks_on_host()
     else:
-        ranks = here = asked or max(default_ranks(device), tensor_parallel)
+        ranks = here = request.ranks_or(default_ranks(device))
     try:
         check_ranks(here, device)
     except ValueError as error:

@@ -79,6 +79,9 @@ class Request:
     def uses_lora(self) -> bool:
         return bool(self.lora or self.lora_rank or self.lora_alpha or self.lora_targets)
 
+    def ranks_or(self, usual: int) -> int:
+        return self.ranks or max(usual, self.tensor_parallel)
+
     def check(self) -> None:
         for path in (*self.data, *self.eval_data):
             if not path.is_file() and not path.is_dir():

@@ -28,18 +28,19 @@ from shardwise.finetune.settings import check_settings, differences, settings_of
 from shardwise.finetune.stopping import StopRequest
 from shardwise.finetune.summary import Effort, peak_memory, sample, sum_up
 from shardwise.finetune.training import Trainer
-from shardwise.launcher import launch
+from shardwise.launcher import RankPool, launch
 from shardwise.mesh import started_by_torchrun
 
 
-def finetune(request: Request) -> int:
-    """Gives the command's exit status."""
+def finetune(request: Request, pool: RankPool | None = None) -> int:
+    """Gives the command's exit status. `pool` has the job's ranks, if they were started ahead."""
     with tempfile.TemporaryDirectory(prefix="shardwise-") as scratch, (stop := StopRequest(Path(scratch))).listening():
         job = (_prepare_together if started_by_torchrun() else _prepare_alone)(request, Path(scratch))
         if job is None:
             print(f"This run has finished. Its model is in {request.out / MODEL_FOLDER}")
             return 0
-        stopped_by = launch(partial(_run_rank, job, stop), job.ranks, device=job.device)[0]
+        task = partial(_run_rank, job, stop)
+        stopped_by = (pool.run(task) if pool else launch(task, job.ranks, device=job.device))[0]
     return 128 + stopped_by if stopped_by else 0
 
 

@@ -19,6 +19,7 @@ class Greeting:
     store_path: str
     parent_pid: int
     argv: list[str]
+    libraries: tuple[str, ...]
 
 
 class RankTraceback(Exception):

@@ -16,6 +16,7 @@ import cloudpickle
 import psutil
 
 from shardwise.errors import RankError
+from shardwise.launcher.forks import Fork
 from shardwise.launcher.messages import Failure, Greeting
 
 GRACE_SECONDS = 1.0  # for the rank that caused an error to report it, if a victim was quicker
@@ -29,17 +30,28 @@ class RankPool:
         size: The number of ranks.
         device: "cpu" or "cuda".
         environment: Gives a rank's extra environment variables.
+        libraries: What the ranks import while they wait for a first task.
+        forks: Fork this process instead, which must not have computed anything or touched a GPU yet.
     """
 
     def __init__(
-        self, size: int, device: str, environment: Callable[[int], Mapping[str, str]] = lambda rank: {}
+        self,
+        size: int,
+        device: str,
+        environment: Callable[[int], Mapping[str, str]] = lambda rank: {},
+        *,
+        libraries: tuple[str, ...] = (),
+        forks: bool = False,
     ) -> None:
         self._folder = tempfile.TemporaryDirectory(prefix="shardwise-")
-        self._processes: list[subprocess.Popen] = []
+        self._processes: list[subprocess.Popen | Fork] = []
         self._connections: list[Connection] = []
+        self._has_run = False
+        store = os.path.join(self._folder.name, "store")
         try:
             for rank in range(size):
-                self._start(rank, size, device, {**_default_environment(rank, size), **environment(rank)})
+                self._start({**_default_environment(rank, size), **environment(rank)}, forks)
+                self._connections[-1].send(Greeting(rank, size, device, store, os.getpid(), sys.argv, libraries))
         except BaseException:
             self.close(kill=True)
             raise
@@ -52,7 +64,7 @@ class RankPool:
         """Every rank's result. An error on any rank closes the pool."""
         if not self.is_open:
             raise RankError("These ranks have been stopped.")
-        payload = cloudpickle.dumps(task)
+        payload, self._has_run = cloudpickle.dumps(task), True
         try:
             for connection in self._connections:
                 try:
@@ -84,18 +96,19 @@ class RankPool:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self.close()
+        self.close(kill=not self._has_run)  # they may still be importing
 
-    def _start(self, rank: int, size: int, device: str, environment: dict[str, str]) -> None:
+    def _start(self, environment: dict[str, str], forks: bool) -> None:
         ours, theirs = socket.socketpair()
-        with theirs:
-            # The path comes first, because shardwise itself may be on it.
-            boot = "import sys; sys.path[:] = sys.argv[2:]; from shardwise.launcher.rank import main; main()"
-            command = [sys.executable, "-c", boot, str(theirs.fileno()), *map(str, sys.path)]
-            self._processes.append(subprocess.Popen(command, env=environment, pass_fds=[theirs.fileno()]))
         self._connections.append(Connection(ours.detach()))
-        store = os.path.join(self._folder.name, "store")
-        self._connections[-1].send(Greeting(rank, size, device, store, os.getpid(), sys.argv))
+        with theirs:
+            if forks:
+                self._processes.append(Fork(theirs.fileno(), self._connections, environment))
+                return
+            # The path comes first, because shardwise itself may be on it.
+            boot = "import sys; sys.path[:] = sys.argv[1:]; from shardwise.launcher.rank import serve"
+            command = [sys.executable, "-c", f"{boot}; serve({theirs.fileno()})", *map(str, sys.path)]
+            self._processes.append(subprocess.Popen(command, env=environment, pass_fds=[theirs.fileno()]))
 
     def _gather_results(self) -> list[Any]:
         waiting: dict[Any, int] = {connection: rank for rank, connection in enumerate(self._connections)}

@@ -12,17 +12,20 @@ import cloudpickle
 import torch.distributed as dist
 
 from shardwise.errors import ShardwiseError
+from shardwise.imports import import_all
 from shardwise.launcher.messages import Failure, Greeting
 from shardwise.mesh import start_process_group
 
 
-def main() -> None:
+def serve(descriptor: int) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the parent too, which stops us
-    connection = Connection(int(sys.argv[1]))
+    connection = Connection(descriptor)
     os.set_inheritable(connection.fileno(), False)
     greeting: Greeting = connection.recv()
     sys.argv = greeting.argv
     threading.Thread(target=_exit_with_parent, args=(greeting.parent_pid,), daemon=True).start()
+    if greeting.libraries:
+        import_all(greeting.libraries)
     while True:
         try:
             task = connection.recv_bytes()
