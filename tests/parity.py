@@ -25,9 +25,9 @@ def assert_same(got, want):
         return assert_close(whole(got), want)
     assert got.shape == want.shape
     mesh = got.device_mesh
-    for placement, count, index in zip(got.placements, mesh.shape, mesh.get_coordinate(), strict=True):
-        if isinstance(placement, Shard):
-            chunks = want.chunk(count, placement.dim)
+    for dim, placement in enumerate(got.placements):
+        if isinstance(placement, Shard):  # by the place in the group, as `full_tensor` goes, not in the mesh
+            chunks, index = want.chunk(mesh.size(dim), placement.dim), mesh.get_local_rank(dim)
             want = chunks[index] if index < len(chunks) else want.narrow(placement.dim, 0, 0)
     with torch.no_grad():
         assert_close(got.to_local().to(DEVICE), want)
