@@ -1,9 +1,8 @@
-"""A write to a gathered weight would be lost, so it raises."""
+"""Writes to a gathered weight that are sure to be lost raise."""
 
 from unittest import mock
 
 import pytest
-import torch
 from models import pair, random, shard, tokens
 from parity import train_both
 from ranks import DEVICE, ONE_MODE, mesh_of, on_ranks
@@ -13,26 +12,22 @@ from shardwise import ShardwiseError
 
 
 class Meddling(nn.Linear):
-    def forward(self, x, how=None):
-        if how == "in place":
-            with torch.no_grad():
-                self.weight.clamp_(-0.1, 0.1)
-        elif how == "assigned":
+    def forward(self, x, meddles=False):
+        if meddles:
             self.weight.data = self.weight.data.clamp(-0.1, 0.1)
         return super().forward(x)
 
 
-@pytest.mark.parametrize("how", ["in place", "assigned"])
 @pytest.mark.parametrize("clean_forwards", [0, 2])
 @on_ranks(2)
-def test_a_forward_that_changes_its_weight_raises(rank, how, clean_forwards):
+def test_a_forward_that_replaces_its_weight_raises(rank, clean_forwards):
     model = shard(Meddling(4, 6))
     with mock.patch("shardwise.engine.tree.FORWARDS_PER_CHECK", 2):
         for _ in range(clean_forwards):
             model(random(3, 4))
         for _ in range(2):
             with pytest.raises(ShardwiseError, match="'weight' was changed while it was gathered"):
-                model(random(3, 4), how)
+                model(random(3, 4), meddles=True)
 
 
 @on_ranks(2, modes=ONE_MODE)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardwise import _torch
 from shardwise.engine.agreement import MAX_USED_FLAGS
@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from shardwise.engine.unit import Unit
 
 OnGradients = Callable[["Bucket", Sequence[int], Gradients], Gradients | None]
+_TABLES = (nn.Embedding, nn.EmbeddingBag)
 
 
 def group_parameters(unit: "Unit") -> Iterator[list[ManagedParameter]]:
@@ -131,13 +132,17 @@ class Bucket:
         return self._gathered[self.parameters.index(parameter)]
 
     def lost_writes(self) -> Iterator[ManagedParameter]:
-        """The parameters whose gathered tensors have been changed, other than in the shard's own memory."""
+        """The parameters whose gathered tensors have been given other memory, or rescaled by `max_norm` in a copy.
+
+        A new version alone proves nothing: registering a parametrization, as PEFT does in a forward, makes one too.
+        """
         for parameter, tensor, full, local in zip(
             self.parameters, self._gathered, self.weights.full, self._locals, strict=False
         ):
             memory = _torch.storage_id(full)
             is_moved = _torch.storage_id(_torch.local_of(tensor)) != memory
-            if is_moved or (_torch.version_of(tensor) and memory != _torch.storage_id(local)):
+            is_capped = any(isinstance(module, _TABLES) and module.max_norm for module, _ in parameter.sites)
+            if is_moved or (is_capped and _torch.version_of(tensor) and memory != _torch.storage_id(local)):
                 yield parameter
 
     def has_gradient_hooks(self) -> bool:
