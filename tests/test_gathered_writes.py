@@ -3,6 +3,7 @@
 from unittest import mock
 
 import pytest
+import torch
 from models import pair, random, shard, tokens
 from parity import train_both
 from ranks import DEVICE, ONE_MODE, mesh_of, on_ranks
@@ -22,12 +23,29 @@ class Meddling(nn.Linear):
 @on_ranks(2)
 def test_a_forward_that_replaces_its_weight_raises(rank, clean_forwards):
     model = shard(Meddling(4, 6))
-    with mock.patch("shardwise.engine.tree.FORWARDS_PER_CHECK", 2):
+    with mock.patch("shardwise.engine.lost_writes.FORWARDS_PER_CHECK", 2):
         for _ in range(clean_forwards):
             model(random(3, 4))
         for _ in range(2):
             with pytest.raises(ShardwiseError, match="'weight' was changed while it was gathered"):
                 model(random(3, 4), meddles=True)
+
+
+class SetsItselfUp(nn.Linear):
+    """As a layer does that takes its scale from the first batch."""
+
+    def forward(self, x):
+        self.bias.data.fill_(0.5)
+        return super().forward(x)
+
+
+@on_ranks(2)
+def test_a_first_forward_that_writes_in_place_raises(rank):
+    model = nn.Sequential(nn.Linear(4, 4), SetsItselfUp(4, 6))
+    with torch.no_grad():
+        model[0].weight[0, 0] = torch.nan  # which is no change
+    with pytest.raises(ShardwiseError, match=r"'1\.bias' was changed while it was gathered|raised an error"):
+        shard(model)(random(3, 4))
 
 
 @on_ranks(2, modes=ONE_MODE)

@@ -5,6 +5,7 @@ import contextlib
 import copy
 import dataclasses
 import functools
+import gc
 import itertools
 import logging
 import os
@@ -152,6 +153,17 @@ def test_state_that_changes_now_and_then(what):
     with mock.patch.dict(os.environ):
         step, tiers = run_script(plain_script(lambda w, number: write(w, 2.0 if 6 <= number < 12 else 1.0), read), 14)
     assert tiers[5] == tiers[11] == 3 and tiers[6] != 3, step.explain()
+
+
+def test_a_closure_that_the_collector_has_frozen_is_watched():
+    held = 1.0
+
+    def write(world, number):
+        nonlocal held
+        held = 2.0 if number >= 6 else 1.0
+        gc.freeze()
+
+    assert run_script(plain_script(write, lambda world: held), 8)[1][5] == 3
 
 
 def test_a_hook_that_is_added_later_runs():

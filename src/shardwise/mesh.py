@@ -3,6 +3,7 @@
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -76,6 +77,10 @@ def device_of(mesh: DeviceMesh) -> torch.device:
     return torch.device(mesh.device_type, torch.get_device_module(mesh.device_type).current_device())
 
 
+def have_same_ranks(first: DeviceMesh, second: DeviceMesh) -> bool:
+    return first is second or torch.equal(first.mesh, second.mesh)  # a mesh builds that tensor anew at each read
+
+
 def is_capturing(device: torch.device) -> bool:
     """Whether work on the device is going into a CUDA graph instead of running."""
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
@@ -112,11 +117,11 @@ class DataMesh:
     def without_sharding(self) -> "DataMesh":
         return replace(self, shards=False)
 
-    @property
+    @cached_property
     def shard_count(self) -> int:
         return self.mesh.size(self.mesh.ndim - 1) if self.shards else 1
 
-    @property
+    @cached_property
     def shard_rank(self) -> int:
         return self.mesh.get_local_rank(self.mesh.ndim - 1) if self.shards else 0
 
@@ -137,7 +142,7 @@ class DataMesh:
     def groups(self) -> list[ProcessGroup]:
         return self.mesh.get_all_groups()
 
-    @property
+    @cached_property
     def ranks(self) -> frozenset[int]:
         return frozenset(self.mesh.mesh.flatten().tolist())
 

@@ -2,6 +2,7 @@
 
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ class Reader:
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.index = folder, read_index(folder)
+        self._is_by_place = [m.get("by_place") or m["ranks"] == sorted(m["ranks"]) for m in self.index["meshes"]]
         self._files: dict[int, ShardFile] = {}
         self._unverified: dict[tuple[ShardFile, str], None] = {}
 
@@ -34,8 +36,9 @@ class Reader:
         entry = self.index["tensors"][name]
         mesh, wanted = self.index["meshes"][entry["mesh"]], wanted or tuple(map(range, entry["shape"]))
         pieces = []
+        ranks = mesh["ranks"] if self._is_by_place[entry["mesh"]] else _holders(mesh, entry["cuts"])
         for position, box in Cutting(name, entry["shape"], mesh["shape"], entry["cuts"]).parts_in(wanted):
-            part, shared = self.stored(mesh["ranks"][position], name), tuple(map(overlap, box, wanted))
+            part, shared = self.stored(ranks[position], name), tuple(map(overlap, box, wanted))
             if part.shape != tuple(map(len, box)):
                 raise CheckpointError(f"The files in {self.folder} do not match its index at {name}.")
             pieces.append((_slices(shared, wanted), part[_slices(shared, box)]))
@@ -51,6 +54,14 @@ class Reader:
         with ThreadPoolExecutor(min(THREADS, torch.get_num_threads())) as pool:
             list(pool.map(lambda pair: pair[0].verify(pair[1]), self._unverified))
         self._unverified.clear()
+
+
+def _holders(mesh: dict[str, Any], cuts: list[list[int]]) -> list[int]:
+    """For ranks that are listed as their mesh has them. Parts went by their groups, which PyTorch sorts."""
+    ranks = torch.tensor(mesh["ranks"], device="cpu").view(mesh["shape"])
+    for axis, _ in cuts:
+        ranks = ranks.sort(axis).values
+    return ranks.flatten().tolist()
 
 
 def _slices(inner: Box, outer: Box) -> tuple[slice, ...]:

@@ -161,7 +161,8 @@ class _Plan:
             ranks = ranks_by_place(mesh)
             if coordinate is not None and ranks[tuple(coordinate)] != mesh.get_rank():
                 raise CheckpointError(f"The rows of {mesh} are in different orders. List its ranks in ascending order.")
-            described = {"shape": list(mesh.shape), "ranks": ranks.flatten().tolist()}
+            described: dict[str, Any] = {"shape": list(mesh.shape), "ranks": ranks.flatten().tolist()}
+            described |= {} if described["ranks"] == sorted(described["ranks"]) else {"by_place": True}
             self._meshes[mesh] = {"number": len(self._meshes), **described}
         entry.update(mesh=self._meshes[mesh]["number"], cuts=cuts)
         cutting = Cutting(name, tensor.shape, mesh.shape, cuts)

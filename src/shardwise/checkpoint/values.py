@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor
 
 from shardwise import _torch
 from shardwise.containers import map_tensors
-from shardwise.mesh import default_mesh, device_of
+from shardwise.mesh import default_mesh, device_of, have_same_ranks
 from shardwise.parts import joined_parts, own_part, spec_like
 
 
@@ -137,4 +137,4 @@ def _detached(tensor: Tensor) -> Tensor:
 
 
 def _is_spread_alike(first: DTensor, second: DTensor) -> bool:
-    return first.placements == second.placements and torch.equal(first.device_mesh.mesh, second.device_mesh.mesh)
+    return first.placements == second.placements and have_same_ranks(first.device_mesh, second.device_mesh)

@@ -25,7 +25,7 @@ def broadcast(tensors: Sequence[Tensor], mesh: DataMesh) -> None:
     """Overwrite `tensors` with those of the mesh's first rank."""
     batches, device = defaultdict(list), device_of(mesh.mesh)
     for index, tensor in enumerate(tensors):
-        if not tensor.is_meta:
+        if not tensor.is_meta and _torch.local_of(tensor).numel():
             # Through `.data`, so that a graph which saved a buffer can still run its backward.
             batches[tensor.dtype if tensor.numel() < PACK_BELOW_NUMEL else index].append(_torch.local_of(tensor).data)
     for batch in batches.values():

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from shardwise import _torch
 from shardwise.engine.agreement import MAX_USED_FLAGS
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from shardwise.engine.unit import Unit
 
 OnGradients = Callable[["Bucket", Sequence[int], Gradients], Gradients | None]
-_TABLES = (nn.Embedding, nn.EmbeddingBag)
 
 
 def group_parameters(unit: "Unit") -> Iterator[list[ManagedParameter]]:
@@ -78,7 +77,7 @@ class Bucket:
         self.storage_ids = {_torch.storage_id(full) for full in self.weights.full}
         self._addresses = [local.data_ptr() for local in self._locals]
 
-        self._gathered: list[Tensor] = []  # what the modules compute with
+        self.linked: list[Tensor] = []  # what the modules compute with
         self._at_rest, self._in_use = self._entries(self._shards), self._entries([])
         self.node: Any = None
         self._stream: object = None  # that the node was made on
@@ -102,7 +101,7 @@ class Bucket:
             for table, name, tensor in self._in_use if after is Exposure.GATHERED else self._at_rest:
                 table[name] = tensor
         if after is Exposure.GATHERED_ATTRIBUTES:
-            for parameter, tensor in zip(self.parameters, self._gathered, strict=True):
+            for parameter, tensor in zip(self.parameters, self.linked, strict=True):
                 for module, name in parameter.sites:
                     module.__dict__[name] = tensor  # found before the parameter table is
         elif before is Exposure.GATHERED_ATTRIBUTES:
@@ -118,32 +117,18 @@ class Bucket:
         return [shard.requires_grad for shard in self._shards] != self._trained
 
     def unlink(self) -> None:
-        self._gathered, self._in_use, self.node, self._trained = [], [], None, None
+        self.linked, self._in_use, self.node, self._trained = [], [], None, None
 
     def link(self, stream: object) -> None:
         self.unlink()  # or autograd would reuse the old node's accumulators, and their stream
         pairs = zip(self.parameters, self.weights.full, strict=True)
         tensors = [parameter.as_module_sees_it(full.data) for parameter, full in pairs]
-        self._gathered, self.node = link(self._shards, tensors, self._receive)
-        self._in_use = self._entries(self._gathered)
+        self.linked, self.node = link(self._shards, tensors, self._receive)
+        self._in_use = self._entries(self.linked)
         self._stream, self._trained = stream, [shard.requires_grad for shard in self._shards]
 
     def gathered(self, parameter: ManagedParameter) -> Tensor:
-        return self._gathered[self.parameters.index(parameter)]
-
-    def lost_writes(self) -> Iterator[ManagedParameter]:
-        """The parameters whose gathered tensors have been given other memory, or rescaled by `max_norm` in a copy.
-
-        A new version alone proves nothing: registering a parametrization, as PEFT does in a forward, makes one too.
-        """
-        for parameter, tensor, full, local in zip(
-            self.parameters, self._gathered, self.weights.full, self._locals, strict=False
-        ):
-            memory = _torch.storage_id(full)
-            is_moved = _torch.storage_id(_torch.local_of(tensor)) != memory
-            is_capped = any(isinstance(module, _TABLES) and module.max_norm for module, _ in parameter.sites)
-            if is_moved or (is_capped and _torch.version_of(tensor) and memory != _torch.storage_id(local)):
-                yield parameter
+        return self.linked[self.parameters.index(parameter)]
 
     def has_gradient_hooks(self) -> bool:
         return any(map(_torch.gradient_hooks, self._shards))

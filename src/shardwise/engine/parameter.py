@@ -14,7 +14,7 @@ from shardwise.engine.dtensor_rules import apply_rules_to
 from shardwise.engine.replaced import note_replaced
 from shardwise.errors import ShardwiseError
 from shardwise.layout import Layout
-from shardwise.mesh import DataMesh
+from shardwise.mesh import DataMesh, have_same_ranks
 
 if TYPE_CHECKING:
     from shardwise.engine.unit import Unit
@@ -131,7 +131,7 @@ class ManagedParameter:
             other.shape == self.spec.shape
             and other.placements == self.spec.placements
             and _torch.local_of(other).shape == self.layout.shard_shape(self.mesh.shard_rank)
-            and torch.equal(other.device_mesh.mesh, self.spec.mesh.mesh)
+            and have_same_ranks(other.device_mesh, self.spec.mesh)
         )
 
     def _at_rest(self, local: Tensor) -> Tensor:

@@ -193,12 +193,21 @@ class RootCalls:
                         f"The parameters of {unit.name} were replaced while it held unsynchronized gradients. "
                         "Finish the accumulation first, or drop it with reset_iter_state()."
                     )
+                if not tree.number:
+                    _make_replicas_equal(unit)
                 groups = group_parameters(unit)
                 unit.buckets = [Bucket(next(self._bucket_numbers), g, settings, self._on_gradients) for g in groups]
         self._traffic.add([bucket for unit in tree.units for bucket in unit.buckets])
         tree.shards, tree.history = [p.sharded for unit in tree.units for p in unit.parameters], None
         borrowing.register(parameter for unit in tree.units for parameter in unit.parameters)
         tree.number, tree.is_bound = tree.number or next(self._tree_numbers), True
+
+
+def _make_replicas_equal(unit: Unit) -> None:
+    """Ranks that were seeded apart would train different models with one gradient. `replicate` has its own option."""
+    for mesh in dict.fromkeys(parameter.mesh for parameter in unit.parameters) if unit.mesh.shards else ():
+        if mesh.replica_groups:
+            broadcast([parameter.sharded for parameter in unit.parameters if parameter.mesh == mesh], mesh)
 
 
 def _come_to_rest(unit: Unit, call: RootCall) -> None:

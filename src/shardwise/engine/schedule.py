@@ -8,6 +8,7 @@ from torch import Tensor
 
 from shardwise import _torch
 from shardwise.channel import open_channel
+from shardwise.engine import lost_writes
 from shardwise.engine.backward import Backward
 from shardwise.engine.entries import History
 from shardwise.engine.parameter import Exposure, ManagedParameter
@@ -56,7 +57,10 @@ class Schedule:
                 call.last_entered = unit
                 upcoming = unit.options.forward_prefetch or unit.followers("next_in_forward", self._traffic.lookahead)
                 self.calls.fetch(call, unit.needs, upcoming)
-        return Use(unit, _torch.next_node_number(), unit.buckets), is_root_call
+            use = Use(unit, _torch.next_node_number(), unit.buckets)
+            if not (tree_of(unit).forwards or call.runs):
+                use.fingerprints = lost_writes.fingerprints_of(unit)
+        return use, is_root_call
 
     def leave_forward(
         self, use: Use, output_nodes: Sequence[Any], input_nodes: Sequence[Any], is_root_call: bool
@@ -64,6 +68,10 @@ class Schedule:
         unit, call = use.unit, self.calls.current
         if call is None:  # given up on by an error that the model caught
             return
+        if use.fingerprints:
+            with self.calls.abort_on_error:
+                before, use.fingerprints = use.fingerprints, None
+                lost_writes.refuse_changed_values(unit, before)
         self._backward.watch(use, output_nodes)
         recomputes, records = bool(call.runs), torch.is_grad_enabled()
         # Without gradients inside a call that has them, this may be a reentrant checkpoint's first pass.
@@ -96,7 +104,9 @@ class Schedule:
             with self.calls.abort_on_error:
                 self._refuse_changed_copies()
                 for tree in call.trees:
-                    tree.refuse_lost_writes()
+                    for member in () if tree.forwards % lost_writes.FORWARDS_PER_CHECK else tree.units:
+                        lost_writes.refuse_marked_weights(member)
+                    tree.forwards += 1
                 self.calls.end(call)
 
     def abandon_forward(self, use: Use, is_root_call: bool) -> None:

@@ -22,8 +22,6 @@ if TYPE_CHECKING:
     from shardwise.engine.entries import History
     from shardwise.engine.schedule import Schedule
 
-FORWARDS_PER_CHECK = 100
-
 
 class Tree:
     def __init__(self, units: Sequence[Unit], structure: "_Structure | None" = None) -> None:
@@ -36,7 +34,7 @@ class Tree:
         self.has_lent = False  # a forward or a loss has read a parameter outside its unit, so a recomputation may
         self.offloads = list(dict.fromkeys(unit.residence for unit in units if unit.residence.offloads))
         self.is_compared = False  # with the other ranks' models, since a layer was last frozen or thawed
-        self._forwards = 0
+        self.forwards = 0  # that have ended
         meshes = dict.fromkeys([unit.mesh for unit in units] + [p.mesh for unit in units for p in unit.parameters])
         self.mesh = max(meshes, key=lambda mesh: mesh.mesh.size())  # its ranks agree on the schedule
         self.ranks = self.mesh.ranks
@@ -73,16 +71,6 @@ class Tree:
                     unit.expose(Exposure.SHARDS)
                     bucket.unlink()
                     self.is_compared = False
-
-    def refuse_lost_writes(self) -> None:
-        """After a forward. Gathered tensors last, and keep the signs of a write, so most forwards need not look."""
-        if not self._forwards % FORWARDS_PER_CHECK:
-            for parameter in (p for unit in self.units for bucket in unit.buckets for p in bucket.lost_writes()):
-                raise ShardwiseError(
-                    f"Rank {dist.get_rank()}: '{parameter.name}' was changed while it was gathered, so its shards "
-                    "would not get the change. Change it between steps, make it a buffer, or put it in ignored_params."
-                )
-        self._forwards += 1
 
     def check_alike(self, channel: Channel) -> None:
         """Raise on all ranks unless all built the same model."""

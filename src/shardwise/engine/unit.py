@@ -153,6 +153,7 @@ class Use:
     buckets: list["Bucket"]
     end_node: int = 0  # and the one after its last
     ends_in_output: bool = False
+    fingerprints: dict | None = None  # of the weights, in a first forward
 
 
 def unit_of(module: nn.Module) -> Unit | None:

@@ -63,8 +63,10 @@ class Reach:
         for (_, name), code in variables.items():
             self._follow(partial(trace.globals[code].get, name, _ABSENT), (name,))
         self._waiting.extend((sys.modules.get(u.name), (u.name,)) for _, u in uses if u.operation == "IMPORT_NAME")
+        gc.unfreeze()  # or what `gc.freeze` has set aside would be missed
+        traced = set(map(id, trace.lines))  # hashing code is slow
         for function in gc.get_objects():  # a frame does not tell which function it runs
-            if type(function) is FunctionType and function.__code__ in trace.lines:
+            if type(function) is FunctionType and id(function.__code__) in traced:
                 self._visit_function(function)
         while self._waiting and len(self._seen) < MOST_OBJECTS:
             value, path = self._waiting.popleft()

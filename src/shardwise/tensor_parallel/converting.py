@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Sha
 from shardwise import _torch
 from shardwise.errors import ShardwiseError
 from shardwise.layout import chunk_sizes
+from shardwise.mesh import have_same_ranks
 from shardwise.tensor_parallel.group import TensorGroup
 
 
@@ -174,7 +175,7 @@ def _positive(spread: Spread, shape: Sequence[int], label: str) -> Spread:
 
 def _understood(group: TensorGroup, tensor: DTensor) -> tuple[Tensor, Form]:
     """The tensor and its form. DTensor's own rules make whole what is placed in a way unknown here."""
-    if tensor.device_mesh is not group.mesh and not torch.equal(tensor.device_mesh.mesh, group.mesh.mesh):
+    if not have_same_ranks(tensor.device_mesh, group.mesh):
         raise ShardwiseError(f"A layer that is split over {group.mesh} got a DTensor on {tensor.device_mesh}.")
     if (spread := _spread_or_none(tensor.placements[0])) is None:
         return tensor.redistribute(placements=[Replicate()]), WHOLE
