@@ -21,6 +21,7 @@ import shardwise
 from shardwise.cli import main
 from shardwise.errors import InputError
 from shardwise.finetune import training
+from shardwise.finetune.attention import MASKLESS, drop_needless_masks
 from shardwise.finetune.job import prepare
 from shardwise.finetune.memory import Fit
 from shardwise.finetune.models import ModelSource
@@ -236,6 +237,14 @@ def test_a_model_that_is_packed_reads_each_example_as_if_alone(model_type):
     together = model(tokens, position_ids=torch.tensor([[*range(6), *range(10)]]), use_cache=False).logits
     assert_close(together[:, 6:], model(tokens[:, 6:]).logits)
     check_apart(model, "cpu")
+    must_slide = "sliding_attention" in (getattr(config, "layer_types", None) or ())
+    for window in [4] if must_slide else [4, 0 if model_type == "qwen2_moe" else None]:
+        config.sliding_window = window
+        model = AutoModelForCausalLM.from_config(config).eval()
+        masked = model(tokens).logits
+        drop_needless_masks(model)
+        assert_close(model(tokens, use_cache=False).logits, masked)
+        assert model_type != "llama" or (model.config._attn_implementation == MASKLESS) == (window is None)
 
 
 def test_the_schedules_shapes():

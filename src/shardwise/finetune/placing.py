@@ -8,6 +8,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.utils.checkpoint import checkpoint
 
 from shardwise.engine.blocks import choose_blocks
+from shardwise.finetune.attention import drop_needless_masks
 from shardwise.finetune.job import Job
 from shardwise.mesh import default_mesh, grid_mesh
 from shardwise.policies import AutoOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy
@@ -18,6 +19,8 @@ def sharded_model(job: Job) -> Any:
     size, recomputes = job.request.tensor_parallel, job.fit.recomputes
 
     def prepare(model: Any) -> Any:
+        if not job.dataset.is_packed:
+            drop_needless_masks(model)
         model = job.lora.add_to(model) if job.lora else model
         # Transformers' own switch works only in training mode.
         for block in choose_blocks(model) if recomputes else ():
