@@ -6,13 +6,14 @@ from functools import partial
 
 import pytest
 import torch
-from models import Net, net_loss, pair, shard, sharded_pair
+from models import Net, net_loss, pair, random, shard, sharded_pair
 from parity import assert_same_gradients, assert_same_weights, backward_both, train_both, whole
 from ranks import DEVICE, ONE_MODE, mesh_of, on_ranks
 from torch import nn
 from torch.testing import assert_close
 
 import shardwise
+from shardwise.optim.runs import joined
 
 ADAM = {"lr": 0.01, "eps": 1e-3}  # a large eps keeps rounding noise from being amplified
 
@@ -102,3 +103,20 @@ def test_clipping_sees_a_nan_on_any_rank(rank):
     with pytest.raises(RuntimeError, match="non-finite"):
         shardwise.clip_grad_norm_(model.parameters(), 1.0, math.inf, error_if_nonfinite=True)
     assert_same_weights(model, plain)
+
+
+@on_ranks(3)
+def test_gradients_that_lie_side_by_side_are_clipped_as_if_apart(rank):
+    model, plain = pair(lambda: nn.Sequential(nn.Linear(8, 7), nn.Linear(7, 4)))
+    shard(model)
+    for step, chosen in enumerate((slice(None), slice(1, None))):
+        backward_both(model, plain, step, lambda each, step, rank: each(random(3, 8, seed=10 * step + rank)).sum())
+        gradients = [parameter.grad.to_local() for parameter in model.parameters()]
+        assert len(joined(gradients)) == 1
+        ours = shardwise.clip_grad_norm_([*model.parameters()][chosen], 0.1)
+        assert_close(ours, torch.nn.utils.clip_grad_norm_([*plain.parameters()][chosen], 0.1))
+        assert_same_gradients(model, plain)
+    model[0].weight.grad.to_local().fill_(torch.nan)
+    assert shardwise.clip_grad_norm_(model.parameters(), 0.1).isnan()
+    model.zero_grad(set_to_none=False)
+    assert shardwise.clip_grad_norm_(model.parameters(), 0.1) == 0  # so no NaN was left in the padding

@@ -54,7 +54,7 @@ class GlooChannel(Channel):
 
     def post(self, message: bytes) -> None:
         self._rounds.append(
-            round_ := _Round(*_tell_all(self._row, message), relayed=self._to_relay and threading.Event())
+            round_ := _Round(*_tell_all(self._row, message), threading.Event() if self._to_relay else None)
         )
         if self._to_relay:
             self._to_relay.put(round_)

@@ -196,7 +196,7 @@ class _Plan:
         for rank, description in enumerate(descriptions):
             if description is not None:
                 root, first = tree.merged(root, description[0]), len(meshes)
-                meshes += [{"shape": mesh["shape"], "ranks": mesh["ranks"]} for mesh in description[2]]
+                meshes += [{key: mesh[key] for key in mesh if key != "number"} for mesh in description[2]]
                 meshes.append({"shape": [1], "ranks": [rank]})  # for its plain tensors
                 for name, entry in description[1].items():
                     mesh = first + entry["mesh"] if "mesh" in entry else len(meshes) - 1

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
+from itertools import chain, groupby
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from shardwise import _torch
 from shardwise.mesh import device_of
 from shardwise.offload import any_leases, local_or_norm
+from shardwise.optim.runs import by_type, joined
 
 
 @torch.no_grad()
@@ -32,45 +34,54 @@ def clip_grad_norm_(
         raise ValueError(f"norm_type must be positive or inf, but is {norm_type}.")
     parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     has_stand_ins = norm_type == 2 and any_leases()
-    kinds = _local_gradients_by_kind(parameters, local_or_norm if has_stand_ins else _torch.local_of)
-    if not kinds:
+    layouts = _local_gradients_by_layout(parameters, local_or_norm if has_stand_ins else _torch.local_of)
+    if not layouts:
         return torch.tensor(0.0)
-    norms = [_norm(gradients, mesh, dims, norm_type) for (mesh, dims, _, _), gradients in kinds.items()]
-    total = torch.linalg.vector_norm(torch.stack([norm.to(norms[0].device) for norm in norms]), norm_type)
+    runs = {layout: joined(gradients) for layout, gradients in layouts.items()}
+    total = _combined([_norm(each, mesh, dims, norm_type) for (mesh, dims), each in runs.items()], norm_type)
     if error_if_nonfinite and not total.isfinite():
         raise RuntimeError(f"The gradients' norm is non-finite ({total.item()}), so they cannot be clipped.")
     factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
     if factor.is_cpu and factor == 1:  # on the CPU, looking is free and saves a pass over memory
         return total
-    for gradients in (_local_gradients_by_kind(parameters, _torch.local_of) if has_stand_ins else kinds).values():
-        _torch.foreach_mul_(gradients, factor.to(gradients[0].device))
+    if has_stand_ins:
+        layouts = _local_gradients_by_layout(parameters, _torch.local_of)
+    elif factor.is_cpu and factor.isfinite():  # a NaN would stay in the zeros between gradients
+        layouts = runs
+    for (device, _), gradients in by_type(chain.from_iterable(layouts.values())).items():
+        _torch.foreach_mul_(gradients, factor.to(device))
     return total
 
 
-def _local_gradients_by_kind(
-    parameters: list[Tensor], local_of: Callable[[Tensor], Tensor]
+def _local_gradients_by_layout(
+    parameters: list[Any], local_of: Callable[[Tensor], Tensor]
 ) -> dict[tuple, list[Tensor]]:
-    """Keyed by mesh, the mesh dimensions that split them, device and type."""
-    kinds = defaultdict(list)
-    for parameter in parameters:
-        if (gradient := parameter.grad) is None:
-            continue
-        mesh, dims = None, []
-        if isinstance(gradient, DTensor):
-            if any(placement.is_partial() for placement in gradient.placements):
-                summed = [Replicate() if placement.is_partial() else placement for placement in gradient.placements]
-                gradient = parameter.grad = gradient.redistribute(placements=summed)
-            mesh = gradient.device_mesh
-            dims = [dim for dim, placement in enumerate(gradient.placements) if not placement.is_replicate()]
-        local = local_of(gradient)
-        kinds[mesh, tuple(dims), local.device, local.dtype].append(local)
-    return kinds
+    """Keyed by mesh and the mesh dimensions that split them."""
+    layouts: dict[tuple, list[Tensor]] = defaultdict(list)
+    for layout, run in groupby((parameter for parameter in parameters if parameter.grad is not None), _layout_of):
+        (mesh, placements), alike = layout, list(run)
+        if any(placement.is_partial() for placement in placements):
+            placements = tuple(Replicate() if placement.is_partial() else placement for placement in placements)
+            for parameter in alike:
+                parameter.grad = parameter.grad.redistribute(placements=placements)
+        dims = tuple(dim for dim, placement in enumerate(placements) if not placement.is_replicate())
+        layouts[mesh, dims] += [local_of(parameter.grad) for parameter in alike]
+    return layouts
+
+
+def _layout_of(parameter: Tensor) -> tuple:
+    if isinstance(gradient := parameter.grad, DTensor):
+        return (spec := _torch.spec_of(gradient)).mesh, spec.placements
+    return None, ()
 
 
 def _norm(gradients: list[Tensor], mesh: Any, dims: tuple[int, ...], order: float) -> Tensor:
-    filled = [gradient for gradient in gradients if gradient.numel()] or [gradients[0].new_zeros(1)]
-    precise = torch.promote_types(filled[0].dtype, torch.float32)
-    norm = torch.linalg.vector_norm(torch.stack(_torch.foreach_norm(filled, order, dtype=precise)), order)
+    parts = []
+    for (_, dtype), alike in by_type(gradients).items():
+        filled = [gradient for gradient in alike if gradient.numel()] or [alike[0].new_zeros(1)]
+        precise = torch.promote_types(dtype, torch.float32)
+        parts.append(torch.linalg.vector_norm(torch.stack(_torch.foreach_norm(filled, order, dtype=precise)), order))
+    norm = _combined(parts, order)
     for group in (mesh.get_group(dim) for dim in dims if mesh.size(dim) > 1):
         # Gathering each rank's norm, unlike a sum of powers or a maximum, neither overflows nor drops a NaN.
         norms = torch.zeros(group.size(), dtype=norm.dtype, device=device_of(mesh))
@@ -78,3 +89,9 @@ def _norm(gradients: list[Tensor], mesh: Any, dims: tuple[int, ...], order: floa
         dist.all_reduce(norms, group=group)
         norm = torch.linalg.vector_norm(norms, order)
     return norm
+
+
+def _combined(norms: list[Tensor], order: float) -> Tensor:
+    if len(norms) == 1:
+        return norms[0]
+    return torch.linalg.vector_norm(torch.stack([norm.to(norms[0].device) for norm in norms]), order)

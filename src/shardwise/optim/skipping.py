@@ -1,8 +1,6 @@
 """Skipping, on all ranks, a step in which any rank's gradient is not finite."""
 
-import itertools
 import logging
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import torch
@@ -13,6 +11,7 @@ from shardwise import _torch
 from shardwise.engine.dtensor_rules import raise_flag_on_all_ranks
 from shardwise.errors import ShardwiseError
 from shardwise.mesh import is_capturing
+from shardwise.optim.runs import by_type, joined
 
 logger = logging.getLogger("shardwise")
 
@@ -69,22 +68,9 @@ class Skipper:
 
 def _totals(gradients: Sequence[Tensor]) -> Iterator[Tensor]:
     """Numbers that are finite if the gradients are. A sum is quickest on the CPU, and norms on a GPU."""
-    kinds = defaultdict(list)
-    for gradient in _joined(gradients):
-        kinds[gradient.device, gradient.dtype].append(gradient)
-    for (device, dtype), alike in kinds.items():
+    for (device, dtype), alike in by_type(joined(gradients)).items():
         wide = torch.float32 if dtype is torch.float16 else None
         found = (
             [each.sum(dtype=wide) for each in alike] if device.type == "cpu" else _torch.foreach_norm(alike, 2, wide)
         )
         yield torch.stack(found).sum()
-
-
-def _joined(gradients: Sequence[Tensor]) -> Iterator[Tensor]:
-    """The gradients of one reduce lie side by side, and can be read as one."""
-    for _, (first, *others) in itertools.groupby(gradients, _torch.dense_storage_id):
-        count = first.numel() + sum(map(Tensor.numel, others))
-        if others and count * first.itemsize == first.untyped_storage().nbytes():
-            yield first.as_strided((count,), (1,), 0)
-        else:
-            yield from (first, *others)

@@ -49,6 +49,8 @@ def compile(
 
 
 class CompiledStep:
+    """What `compile` returns. Call it as you would the step."""
+
     def __init__(self, step: Callable[..., Any], mode: DataParallel | None, kernels: bool | None, graph: bool) -> None:
         functools.update_wrapper(self, step, updated=())
         self._step, self._mode, self._kernels, self._graph = step, mode, kernels, graph

@@ -1,6 +1,7 @@
 """Several tensors in one buffer."""
 
 import itertools
+import math
 from collections.abc import Sequence
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor
 
 from shardwise import _torch
 from shardwise.layout import Layout
+
+_FILLED = "shardwise_filled_bytes"
 
 
 class Packing:
@@ -30,6 +33,7 @@ class Packing:
         shapes = [layout.shard_shape(rank) for layout in layouts]
         strides = [torch.empty(shape, device="meta").stride() for shape in shapes]
         self._shard_views = list(zip(shapes, strides, self.offsets, strict=False))
+        self._filled = sum(map(math.prod, shapes))
         self._cut_by_rows = all(layout.shape and not layout.dim for layout in layouts)
         self._fills_slots = self._cut_by_rows and all(cut.numel and cut.is_even for cut in layouts)
 
@@ -63,7 +67,14 @@ class Packing:
     def shards_in(self, row: Tensor) -> list[Tensor]:
         """Views of this rank's shards in its row."""
         start = row.storage_offset()
+        if row.nbytes == (memory := row.untyped_storage()).nbytes():
+            setattr(memory, _FILLED, self._filled * row.itemsize)
         return [row.as_strided(shape, stride, start + offset) for shape, stride, offset in self._shard_views]
+
+
+def filled_bytes(memory: torch.UntypedStorage) -> int | None:
+    """If it is a row that `shards_in` has cut up, the size of those shards. In a reduce's row, the rest is zeros."""
+    return getattr(memory, _FILLED, None)
 
 
 def _as_rows(tensor: Tensor, layout: Layout) -> Tensor:

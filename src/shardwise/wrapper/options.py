@@ -14,6 +14,8 @@ Option = TypeVar("Option")
 
 
 class ShardingStrategy(Enum):
+    """What is sharded, over which ranks, and whether weights stay gathered from forward to backward."""
+
     FULL_SHARD = auto()
     SHARD_GRAD_OP = auto()  # the same, but gathered weights stay from forward to backward
     NO_SHARD = auto()
@@ -22,17 +24,23 @@ class ShardingStrategy(Enum):
 
 
 class BackwardPrefetch(Enum):
+    """PyTorch's two moments to gather the next unit in backward."""
+
     BACKWARD_PRE = auto()
     BACKWARD_POST = auto()
 
 
 @dataclass
 class CPUOffload:
+    """Whether shards, gradients and optimizer state rest in host memory."""
+
     offload_params: bool = False
 
 
 @dataclass
 class MixedPrecision:
+    """The types to compute in, to reduce in and to keep buffers in."""
+
     param_dtype: torch.dtype | None = None
     reduce_dtype: torch.dtype | None = None
     buffer_dtype: torch.dtype | None = None
@@ -43,58 +51,78 @@ class MixedPrecision:
 
 
 class StateDictType(Enum):
+    """The form in which `state_dict` gives the weights."""
+
     FULL_STATE_DICT = auto()
     LOCAL_STATE_DICT = auto()  # the same as the sharded one
     SHARDED_STATE_DICT = auto()
 
 
 class OptimStateKeyType(Enum):
+    """How an optimizer's state dict names its parameters."""
+
     PARAM_NAME = auto()
     PARAM_ID = auto()
 
 
 @dataclass
 class StateDictConfig:
+    """Options for the model's state dict."""
+
     offload_to_cpu: bool = False
 
 
 @dataclass
 class FullStateDictConfig(StateDictConfig):
+    """For whole weights, on all ranks or only the first."""
+
     rank0_only: bool = False
 
 
 @dataclass
 class LocalStateDictConfig(StateDictConfig):
-    pass
+    """For `LOCAL_STATE_DICT`."""
 
 
 @dataclass
 class ShardedStateDictConfig(StateDictConfig):
+    """For weights as DTensors."""
+
     _use_dtensor: bool = False  # the values are always DTensors
 
 
 @dataclass
 class OptimStateDictConfig:
+    """Options for the optimizer's state dict."""
+
     offload_to_cpu: bool = True
 
 
 @dataclass
 class FullOptimStateDictConfig(OptimStateDictConfig):
+    """For whole optimizer state, on all ranks or only the first."""
+
     rank0_only: bool = False
 
 
 @dataclass
 class LocalOptimStateDictConfig(OptimStateDictConfig):
+    """For `LOCAL_STATE_DICT`."""
+
     offload_to_cpu: bool = False
 
 
 @dataclass
 class ShardedOptimStateDictConfig(OptimStateDictConfig):
+    """For optimizer state as DTensors."""
+
     _use_dtensor: bool = False
 
 
 @dataclass
 class StateDictSettings:
+    """A form of state dict, with its options for the model and the optimizer."""
+
     state_dict_type: StateDictType
     state_dict_config: StateDictConfig
     optim_state_dict_config: OptimStateDictConfig

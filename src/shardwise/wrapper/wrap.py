@@ -26,6 +26,7 @@ Classes = Collection[type[nn.Module]]
 
 
 def always_wrap_policy(*args: Any, **kwargs: Any) -> bool:
+    """Wraps every module."""
     return True
 
 
