@@ -1,7 +1,6 @@
 """Which part of a whole tensor a rank of a DTensor holds."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import Any
 
 import torch
@@ -61,7 +60,14 @@ def own_part(whole: Tensor, spec: _torch.Spec) -> Tensor:
     return whole
 
 
-def joined_parts(local: Tensor, spec: _torch.Spec) -> Tensor:
+def join_over(group: dist.ProcessGroup, part: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+    def gather(slots: Tensor) -> None:
+        dist.all_gather(list(slots), slots[group.rank()].clone(), group=group)
+
+    return joined_along(part, dim, sizes, group.rank(), gather)
+
+
+def joined_parts(local: Tensor, spec: _torch.Spec, join: Callable[..., Tensor] = join_over) -> Tensor:
     """The whole tensor of which `local` is this rank's part. All the mesh's ranks must call this."""
     if (cuts := cuts_of(spec)) is None:
         return _torch.wrap(local, spec).full_tensor()
@@ -71,7 +77,7 @@ def joined_parts(local: Tensor, spec: _torch.Spec) -> Tensor:
         shape[dim] = sizes[spec.mesh.get_local_rank(axis)]
         steps += [(spec.mesh.get_group(axis), dim, sizes)] * (len(sizes) > 1)
     for group, dim, sizes in reversed(steps):
-        local = joined_along(local, dim, sizes, group.rank(), partial(_gather_slots, group))
+        local = join(group, local, dim, sizes)
     return local
 
 
@@ -84,10 +90,6 @@ def joined_along(part: Tensor, dim: int, sizes: Sequence[int], rank: int, gather
     if min(sizes) == max(sizes):
         return slots.movedim(0, dim).flatten(dim, dim + 1).contiguous().detach()
     return torch.cat([slot.narrow(dim, 0, size) for slot, size in zip(slots, sizes, strict=True)], dim)
-
-
-def _gather_slots(group: dist.ProcessGroup, slots: Tensor) -> None:
-    dist.all_gather(list(slots), slots[group.rank()].clone(), group=group)
 
 
 def copy_to(tensor: Tensor, device: torch.device | str) -> Tensor:

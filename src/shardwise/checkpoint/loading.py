@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping, MutableMapping
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,7 @@ from shardwise.checkpoint.reading import Reader
 from shardwise.checkpoint.stateful import PerRank, is_stateful, model_for
 from shardwise.checkpoint.values import StateDictOptions
 from shardwise.errors import CheckpointError
+from shardwise.garbage import collections_paused
 from shardwise.layout import chunk_box
 from shardwise.parts import copy_to, cuts_of, place_in, spec_like
 
@@ -28,6 +29,7 @@ PARTIAL_HINT = "To load only the keys that both have, pass partial=True."
 OPTIMIZER_HINT = " A new optimizer's own state_dict() is empty: pass the optimizer itself, or use get_state_dict."
 
 
+@collections_paused()
 def load(state_dict: MutableMapping[str, Any], *, checkpoint_id: str | os.PathLike, partial: bool = False) -> None:
     """Fill `state_dict` from a checkpoint, in whatever layout it now has.
 
@@ -55,7 +57,7 @@ class _Plan:
         self._party, self._reader, self._is_partial = party, Reader(folder), is_partial
         self.token = self._reader.index["token"]
         self._is_same_layout = len(self._reader.index["files"]) == party.size
-        self._took_own_copy = False
+        self._took_own_copy, self._place_in = False, cache(place_in)
         self._start(state)
         if self._took_own_copy and not self._is_same_layout:  # which came to light only later
             self._start(state)
@@ -156,7 +158,7 @@ class _Plan:
         entry = self._reader.index["tensors"][name]
         saved_layout = self._reader.index["meshes"][entry["mesh"]]["shape"], list(map(tuple, entry["cuts"]))
         self._is_same_layout &= saved_layout == (list(mesh.shape), cuts)
-        part = self._reader.read(name, chunk_box(shape, mesh.shape, cuts, place_in(mesh)))
+        part = self._reader.read(name, chunk_box(shape, mesh.shape, cuts, self._place_in(mesh)))
         return _torch.wrap(part, spec_like(pattern, part.dtype))
 
     def _plan_optimizer(self, optimizer: Optimizer, model: nn.Module, node: tree.Node, path: tree.Path) -> None:

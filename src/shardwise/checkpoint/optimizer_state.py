@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 
 from shardwise import _torch
 from shardwise.checkpoint.names import listed, parameter_names
-from shardwise.checkpoint.values import fetch_all, placed_like
+from shardwise.checkpoint.values import fetch_all, is_alias, placed_like
 from shardwise.offload import placed_beside
 from shardwise.parts import copy_to
 
@@ -138,13 +138,16 @@ def fitted_state(
     entry: dict[str, Any], name: str, parameter: Tensor, optimizer: Optimizer, group: Any
 ) -> dict[str, Any]:
     """One parameter's state, spread as the parameter is. Copies, so that the source stays as it is."""
-    fitted, pattern = dict(entry), None
+    fitted, pattern, live = dict(entry), None, optimizer.state.get(parameter) or {}
     for key, value in entry.items():
         if not isinstance(value, Tensor):
             continue
+        if is_alias(value, live.get(key)):  # as after a load into what `get_state_dict` gave
+            fitted[key] = live[key]
+            continue
         target: Any = value if key == "step" or (parameter.ndim and not value.ndim) else parameter
         if target.shape != value.shape:  # such as a factored moment
-            pattern = pattern or optimizer.state.get(parameter) or first_state(optimizer, group, parameter)
+            pattern = pattern or live or first_state(optimizer, group, parameter)
             if (target := pattern.get(key, value)).shape != value.shape:
                 raise RuntimeError(f"'{key}' of '{name}' has the shape {value.shape}, but {target.shape} is needed.")
         value = placed_like(value, target)

@@ -1,6 +1,5 @@
 """Reading any part of a checkpoint's tensors, however they were cut."""
 
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shardwise.checkpoint.index import Box, Cutting, file_name, overlap, read_index
-from shardwise.checkpoint.shard_file import DTYPES, THREADS, ShardFile
+from shardwise.checkpoint.shard_file import DTYPES, THREADS, ShardFile, in_threads
 from shardwise.errors import CheckpointError
 
 
@@ -51,8 +50,8 @@ class Reader:
 
     def verify(self) -> None:
         """Check all that has been read."""
-        with ThreadPoolExecutor(min(THREADS, torch.get_num_threads())) as pool:
-            list(pool.map(lambda pair: pair[0].verify(pair[1]), self._unverified))
+        sizes, threads = [len(file.bytes_of(name)) for file, name in self._unverified], torch.get_num_threads()
+        in_threads(lambda pair: pair[0].verify(pair[1]), list(self._unverified), sizes, min(THREADS, threads))
         self._unverified.clear()
 
 

@@ -5,6 +5,7 @@ So the folder always holds one whole checkpoint.
 """
 
 import contextlib
+import functools
 import json
 import os
 import secrets
@@ -30,12 +31,14 @@ from shardwise.checkpoint.shard_file import DTYPE_NAMES, bytes_of, checksum, wri
 from shardwise.checkpoint.stateful import PerRank, is_stateful, model_for
 from shardwise.checkpoint.values import StateDictOptions
 from shardwise.errors import CheckpointError
+from shardwise.garbage import collections_paused
 from shardwise.host_memory import host_available, ranks_on_host, usable
 from shardwise.parts import cuts_of, place_in, ranks_by_place
 
 COMPARED_ALONE_BYTES = 1 << 16
 
 
+@collections_paused()
 def save(state_dict: Mapping[str, Any], *, checkpoint_id: str | os.PathLike) -> None:
     """Write a checkpoint to a folder that all ranks see. If this fails or is killed, an earlier one there stays whole.
 
@@ -46,6 +49,7 @@ def save(state_dict: Mapping[str, Any], *, checkpoint_id: str | os.PathLike) -> 
     _Plan(party, state_dict, checkpoint_id, copies=False).write()
 
 
+@collections_paused()
 def async_save(state_dict: Mapping[str, Any], *, checkpoint_id: str | os.PathLike) -> futures.Future:
     """As `save`, but this returns once the state is copied to host memory. It first waits for an earlier save.
 
@@ -66,6 +70,7 @@ class _Plan:
         self._names: dict[Any, tuple[str, Tensor]] = {}  # by memory, so that tied tensors are stored once
         self._parts: dict[str, Tensor] = {}  # what this rank writes
         self._plain: list[str] = []  # the parts that are not of DTensors, and may be the same on other ranks
+        self._place_in = functools.cache(lambda mesh: None if mesh.get_coordinate() is None else place_in(mesh))
         self._own: dict[str, Any] = {}
         self._folder = party.attempt(lambda: self._describe(state, folder))
         outline = checksum(json.dumps([self._tensors, [*self._meshes.values()], _outline(self._root)]).encode())
@@ -154,7 +159,7 @@ class _Plan:
             self._plain.append(name)
             return name
         mesh, cuts = tensor.device_mesh, cuts_of(_torch.spec_of(tensor))
-        coordinate = None if mesh.get_coordinate() is None else place_in(mesh)
+        coordinate = self._place_in(mesh)
         if cuts is None:
             raise CheckpointError(f"'{tree.shown(path)}' is placed {tensor.placements}. Redistribute it first.")
         if mesh not in self._meshes:

@@ -1,10 +1,11 @@
 """One rank's file: safetensors, with a checksum for each tensor in its metadata."""
 
 import ctypes
+import itertools
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from shardwise.errors import CheckpointError
 
 THREADS = 8
 EARLY_WRITE_BYTES, SYNC_FILE_RANGE_WRITE = 1 << 18, 2
+BATCH_BYTES, MOST_IN_BATCH = 1 << 22, 4096
 DTYPE_NAMES = {
     torch.bool: "BOOL",
     torch.uint8: "U8",
@@ -45,6 +47,15 @@ def checksum(data: Any) -> str:
     return xxhash.xxh3_64_hexdigest(data)
 
 
+def in_threads(work: Callable[[Any], Any], items: Sequence[Any], sizes: Sequence[int], threads: int) -> list[Any]:
+    """`work` on each item. Small ones go in batches, since handing over a task costs as much as 100 kB of work."""
+    ends = itertools.accumulate(size + BATCH_BYTES // MOST_IN_BATCH for size in sizes)
+    batches = itertools.groupby(zip(items, ends, strict=True), lambda pair: pair[1] // BATCH_BYTES)
+    with ThreadPoolExecutor(threads) as pool:
+        done = pool.map(lambda batch: [work(item) for item, _ in batch], [list(batch) for _, batch in batches])
+        return [result for results in done for result in results]
+
+
 def write_file(path: Path, tensors: Mapping[str, Tensor], own: Any) -> tuple[int, str]:
     """Write and sync a new file that also holds the JSON value `own`. Gives its size and its header's checksum."""
     entries, size = laid_out(tensors)
@@ -59,8 +70,8 @@ def write_file(path: Path, tensors: Mapping[str, Tensor], own: Any) -> tuple[int
 
     data_start = len(header_with([checksum(b"")] * len(entries)))
     with path.open("xb") as file:
-        with ThreadPoolExecutor(THREADS) as pool:
-            header = header_with(list(pool.map(write_tensor, entries)))
+        sizes = [tensors[name].nbytes for name in entries]
+        header = header_with(in_threads(write_tensor, list(entries), sizes, THREADS))
         write_at(file.fileno(), header, 0)
         os.fsync(file.fileno())
     return data_start + size, checksum(header)
@@ -122,13 +133,13 @@ class ShardFile:
         dtype, shape = DTYPES[self.entries[name]["dtype"]], self.entries[name]["shape"]
         if not math.prod(shape):
             return torch.empty(shape, dtype=dtype, device="cpu")
-        return torch.frombuffer(self._bytes_of(name), dtype=dtype).view(shape)
+        return torch.frombuffer(self.bytes_of(name), dtype=dtype).view(shape)
 
     def verify(self, name: str) -> None:
-        if checksum(self._bytes_of(name)) != self._checksums[name]:
+        if checksum(self.bytes_of(name)) != self._checksums[name]:
             raise self._damaged(f"{name} fails its checksum")
 
-    def _bytes_of(self, name: str) -> memoryview:
+    def bytes_of(self, name: str) -> memoryview:
         start, end = self.entries[name]["data_offsets"]
         return self._map[self._start + start : self._start + end]
 

@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from shardwise.checkpoint.model_state import read_model, write_model
 from shardwise.checkpoint.optimizer_state import flattened, loadable, read_optimizer
 from shardwise.checkpoint.values import StateDictOptions, exported, from_first_rank, read_options
+from shardwise.garbage import collections_paused
 
 Optimizers = Optimizer | Iterable[Optimizer]
 Modules = Collection[nn.Module] | None
@@ -44,6 +45,7 @@ def get_optimizer_state_dict(
     return _exported(flattened(state) if options.flatten_optimizer_state_dict else state, options)
 
 
+@collections_paused()
 def get_state_dict(
     model: nn.Module, optimizers: Optimizers, *, submodules: Modules = None, options: Options = None
 ) -> tuple[dict[str, Any], dict[str, Any]]:
@@ -71,6 +73,7 @@ def set_optimizer_state_dict(
     _prepare_optimizers(model, optimizers, optim_state_dict, read_options(options))()
 
 
+@collections_paused()
 def set_state_dict(
     model: nn.Module,
     optimizers: Optimizers,

@@ -1,6 +1,6 @@
 """Turning the tensors of a state dict between their sharded and whole forms."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
@@ -12,7 +12,11 @@ from torch.distributed.tensor import DTensor
 from shardwise import _torch
 from shardwise.containers import map_tensors
 from shardwise.mesh import default_mesh, device_of, have_same_ranks
-from shardwise.parts import joined_parts, own_part, spec_like
+from shardwise.parts import join_over, joined_parts, own_part, spec_like
+from shardwise.settings import Settings
+from shardwise.transport import exchange_for
+
+SMALL_BYTES = 1 << 22
 
 
 @dataclass
@@ -51,8 +55,16 @@ def whole_of(tensor: Tensor) -> Tensor:
     if local.is_meta:
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
     with torch.no_grad():
-        whole = joined_parts(local.to(device_of(tensor.device_mesh)), _torch.spec_of(tensor))
+        device = device_of(tensor.device_mesh)
+        join = _join_quickly if device.type == "cpu" and tensor.nbytes <= SMALL_BYTES else join_over
+        whole = joined_parts(local.to(device), _torch.spec_of(tensor), join)
     return whole.to(local.device, copy=_torch.storage_id(whole) == _torch.storage_id(local))
+
+
+def _join_quickly(group: dist.ProcessGroup, part: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
+    """Over shared memory if there is any. Its buffers stay as large as the largest part."""
+    exchange = exchange_for(group, part.device, Settings.from_environment())
+    return exchange.all_gather(part, dim, sizes, "a state dict")
 
 
 def exported(state: Any, *, whole: bool, on_cpu: bool, keeps: bool = True) -> Any:
@@ -86,6 +98,16 @@ def placed_like(value: Any, target: Any) -> Any:
     if not isinstance(target, DTensor):
         return value
     return _torch.wrap(own_part(value.detach(), _torch.spec_of(target)), spec_like(target, value.dtype))
+
+
+def is_alias(value: Any, other: Any) -> bool:
+    """Whether both show the same values in the same memory."""
+    if type(value) is not type(other) or value.dtype != other.dtype:
+        return False
+    if isinstance(value, DTensor) and _torch.spec_of(value) is not _torch.spec_of(other):
+        return False
+    mine, theirs = _torch.local_of(value), _torch.local_of(other)
+    return mine.device == theirs.device and not mine.is_meta and mine.is_set_to(theirs)
 
 
 def from_first_rank(state: Any) -> tuple[Any, Callable[[Any], Any]]:

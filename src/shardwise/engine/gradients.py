@@ -82,12 +82,16 @@ class GradientStore:
         scale = weight / (self._unit.options.divide_factor or self._rank_count)
         # Scaling is free in a stage that writes a new buffer anyway.
         scales_first = self._transport.size > 1 or not self._replicas
-        pending = self._transport.reduce(gradients, plan.across_shards, scale if scales_first else 1, route)
-        scale = 1 if scales_first else scale
-        del gradients
-        if self._transport.size > 1:
-            yield
-        shards = pending()
+        if scales_first or earlier or sync is Sync.SHARDS_ONLY:
+            pending = self._transport.reduce(gradients, plan.across_shards, scale if scales_first else 1, route)
+            scale = 1 if scales_first else scale
+            del gradients
+            if self._transport.size > 1:
+                yield
+            shards = pending()
+        else:  # they are whole, and the replicas' sum only reads them
+            shards = gradients
+            del gradients
         if earlier:
             for index, shard in zip(plan.indices, shards, strict=True):
                 if index in earlier:

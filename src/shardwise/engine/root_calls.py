@@ -21,6 +21,7 @@ from shardwise.engine.traffic import Traffic
 from shardwise.engine.tree import Tree, tree_of
 from shardwise.engine.unit import Unit, Use
 from shardwise.errors import ShardwiseError
+from shardwise.garbage import collections_paused
 from shardwise.mesh import is_capturing
 from shardwise.offload import Residence
 from shardwise.settings import Settings
@@ -180,6 +181,7 @@ class RootCalls:
             self.fetch(call, pinned)
         borrowing.watch(tree.shards)
 
+    @collections_paused()
     def _bind(self, tree: Tree) -> None:
         tree.check_alike(self._agreement.channel)
         settings = Settings.from_environment()

@@ -15,6 +15,7 @@ from shardwise.engine.dtensor_rules import offload_new_state
 from shardwise.engine.module import become_unit, check_can_become_unit
 from shardwise.engine.unit import Options, Unit
 from shardwise.engine.view import ShardedState, state_of
+from shardwise.garbage import collections_paused
 from shardwise.mesh import DataMesh, default_mesh
 from shardwise.policies import CPUOffloadPolicy, DataParallelMeshDims, MixedPrecisionPolicy, OffloadPolicy
 
@@ -79,6 +80,7 @@ def fully_shard(
 fully_shard.state = state_of  # type: ignore[attr-defined]
 
 
+@collections_paused()
 def shard_unit(unit: Unit, cut: Cut, ignored: Collection[Any], ignored_modules: Collection[nn.Module] = ()) -> None:
     claim(unit, cut, ignored, ignored_modules)
     unit.view = ShardedState(unit)

@@ -7,7 +7,7 @@ from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING
 
 from shardwise.finetune.request import Request
-from shardwise.imports import import_all
+from shardwise.garbage import import_all
 
 if TYPE_CHECKING:
     from shardwise.launcher import RankPool

@@ -12,7 +12,7 @@ import cloudpickle
 import torch.distributed as dist
 
 from shardwise.errors import ShardwiseError
-from shardwise.imports import import_all
+from shardwise.garbage import import_all
 from shardwise.launcher.messages import Failure, Greeting
 from shardwise.mesh import start_process_group
 

@@ -76,7 +76,7 @@ class Exchange(ABC):
                 first, second = (text[8:].decode(errors="replace").strip() for text in (messages[0], theirs))
                 raise ShardwiseError(
                     f"Rank {self.channel.ranks[0]} is {first}, but rank {rank} is {second}. The ranks of a "
-                    "tensor-parallel group must run the same modules on the same batch."
+                    "tensor-parallel group must run the same modules on the same batch, and all must get a state dict."
                 )
         return [int.from_bytes(theirs[:8], "little") for theirs in messages]
 

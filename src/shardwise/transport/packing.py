@@ -39,7 +39,7 @@ class Packing:
 
     def pack(self, tensors: Sequence[Tensor], out: Tensor, first: int = 0) -> None:
         """Copy whole tensors, which are this packing's from `first` on, into the buffer `out`."""
-        if self._fills_slots and all(tensor.dtype is out.dtype for tensor in tensors):
+        if self._fills_slots and not out.is_cpu and all(tensor.dtype is out.dtype for tensor in tensors):
             ranks = out.size(0)  # the usual case, for which a plain `cat` takes half as long to launch on a GPU
             torch.cat([tensor.reshape(ranks, -1) for tensor in tensors], 1, out=out)
             return
