@@ -228,6 +228,7 @@ def local_of(tensor: Tensor) -> Tensor:
 LOCAL_ATTRIBUTE = "_local_tensor"
 local_of_dtensor: Callable[[Tensor], Tensor] = attrgetter(LOCAL_ATTRIBUTE)  # for `map`, with no Python frame
 mesh_of_dtensor: Callable[[Tensor], DeviceMesh] = attrgetter("_spec.mesh")
+layout_of_dtensor: Callable[[Tensor], tuple] = attrgetter("_spec.mesh", "_spec.placements")
 
 
 def dtensor_handlers() -> dict[Any, Any]:

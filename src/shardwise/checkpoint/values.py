@@ -1,7 +1,8 @@
 """Turning the tensors of a state dict between their sharded and whole forms."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, fields
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,10 +14,7 @@ from shardwise import _torch
 from shardwise.containers import map_tensors
 from shardwise.mesh import default_mesh, device_of, have_same_ranks
 from shardwise.parts import join_over, joined_parts, own_part, spec_like
-from shardwise.settings import Settings
-from shardwise.transport import exchange_for
-
-SMALL_BYTES = 1 << 22
+from shardwise.transport import is_small, join_small
 
 
 @dataclass
@@ -56,15 +54,9 @@ def whole_of(tensor: Tensor) -> Tensor:
         return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
     with torch.no_grad():
         device = device_of(tensor.device_mesh)
-        join = _join_quickly if device.type == "cpu" and tensor.nbytes <= SMALL_BYTES else join_over
+        join = partial(join_small, "a state dict") if is_small(device, tensor.nbytes) else join_over
         whole = joined_parts(local.to(device), _torch.spec_of(tensor), join)
     return whole.to(local.device, copy=_torch.storage_id(whole) == _torch.storage_id(local))
-
-
-def _join_quickly(group: dist.ProcessGroup, part: Tensor, dim: int, sizes: Sequence[int]) -> Tensor:
-    """Over shared memory if there is any. Its buffers stay as large as the largest part."""
-    exchange = exchange_for(group, part.device, Settings.from_environment())
-    return exchange.all_gather(part, dim, sizes, "a state dict")
 
 
 def exported(state: Any, *, whole: bool, on_cpu: bool, keeps: bool = True) -> Any:

@@ -10,6 +10,7 @@ from torch import Tensor
 from shardwise import _torch
 from shardwise.channel.likeness import check_tensors_alike
 from shardwise.mesh import DataMesh, device_of
+from shardwise.transport import is_small, join_small
 
 PACK_BELOW_NUMEL = 1 << 16
 
@@ -31,6 +32,10 @@ def broadcast(tensors: Sequence[Tensor], mesh: DataMesh) -> None:
     for batch in batches.values():
         flat = torch.cat([tensor.reshape(-1).to(device) for tensor in batch])
         for group in mesh.replica_groups:
-            dist.broadcast(flat.view(torch.uint8), group=group, group_src=0)
+            if is_small(device, flat.nbytes):
+                sizes = [len(flat), *[0] * (group.size() - 1)]
+                flat = join_small("a broadcast", group, flat[: sizes[group.rank()]], 0, sizes)
+            else:
+                dist.broadcast(flat.view(torch.uint8), group=group, group_src=0)
         parts = flat.split([tensor.numel() for tensor in batch])
         _torch.foreach_copy_(batch, [part.view_as(tensor) for part, tensor in zip(parts, batch, strict=True)])

@@ -19,6 +19,7 @@ from shardwise.transport import Route, WeightsSpec, custom_transport, transport_
 if TYPE_CHECKING:
     from shardwise.engine.unit import Unit
 
+Entry = tuple[dict[str, Any], str, Tensor]  # a table, a name in it, and what goes there
 OnGradients = Callable[["Bucket", Sequence[int], Gradients], Gradients | None]
 
 
@@ -78,7 +79,9 @@ class Bucket:
         self._addresses = [local.data_ptr() for local in self._locals]
 
         self.linked: list[Tensor] = []  # what the modules compute with
-        self._at_rest, self._in_use = self._entries(self._shards), self._entries([])
+        self._at_rest = self._entries(self._shards)
+        self._in_use: list[Entry] = []
+        self._as_attributes: list[Entry] = []
         self.node: Any = None
         self._stream: object = None  # that the node was made on
         self._trained: list[bool] | None = None  # which shards it leads to; None while there is no link
@@ -101,13 +104,11 @@ class Bucket:
             for table, name, tensor in self._in_use if after is Exposure.GATHERED else self._at_rest:
                 table[name] = tensor
         if after is Exposure.GATHERED_ATTRIBUTES:
-            for parameter, tensor in zip(self.parameters, self.linked, strict=True):
-                for module, name in parameter.sites:
-                    module.__dict__[name] = tensor  # found before the parameter table is
+            for attributes, name, tensor in self._as_attributes:
+                attributes[name] = tensor  # found before the parameter table is
         elif before is Exposure.GATHERED_ATTRIBUTES:
-            for parameter in self.parameters:
-                for module, name in parameter.sites:
-                    module.__dict__.pop(name, None)
+            for attributes, name, _ in self._as_attributes:
+                attributes.pop(name, None)
 
     def needs_link(self, stream: object) -> bool:
         return self._trained is None or stream != self._stream
@@ -117,7 +118,7 @@ class Bucket:
         return [shard.requires_grad for shard in self._shards] != self._trained
 
     def unlink(self) -> None:
-        self.linked, self._in_use, self.node, self._trained = [], [], None, None
+        self.linked, self._in_use, self._as_attributes, self.node, self._trained = [], [], [], None, None
 
     def link(self, stream: object) -> None:
         self.unlink()  # or autograd would reuse the old node's accumulators, and their stream
@@ -125,6 +126,8 @@ class Bucket:
         tensors = [parameter.as_module_sees_it(full.data) for parameter, full in pairs]
         self.linked, self.node = link(self._shards, tensors, self._receive)
         self._in_use = self._entries(self.linked)
+        pairs = zip(self.parameters, self.linked, strict=True)
+        self._as_attributes = [(vars(module), name, tensor) for p, tensor in pairs for module, name in p.sites]
         self._stream, self._trained = stream, [shard.requires_grad for shard in self._shards]
 
     def gathered(self, parameter: ManagedParameter) -> Tensor:
@@ -145,7 +148,7 @@ class Bucket:
         self.weights.free(self.has_nearby_copy)
         self.fresh = False
 
-    def _entries(self, tensors: list[Tensor]) -> list[tuple[dict[str, Any], str, Tensor]]:
+    def _entries(self, tensors: list[Tensor]) -> list[Entry]:
         """Where each tensor goes in the modules' parameter tables."""
         return [(*place, tensor) for p, tensor in zip(self.parameters, tensors, strict=False) for place in p.tables]
 

@@ -14,6 +14,7 @@ from shardwise import _torch
 from shardwise.mesh import device_of
 from shardwise.offload import any_leases, local_or_norm
 from shardwise.optim.runs import by_type, joined
+from shardwise.transport import is_small, join_small
 
 
 @torch.no_grad()
@@ -58,21 +59,25 @@ def _local_gradients_by_layout(
 ) -> dict[tuple, list[Tensor]]:
     """Keyed by mesh and the mesh dimensions that split them."""
     layouts: dict[tuple, list[Tensor]] = defaultdict(list)
-    for layout, run in groupby((parameter for parameter in parameters if parameter.grad is not None), _layout_of):
-        (mesh, placements), alike = layout, list(run)
+    pairs = [(parameter, gradient) for parameter in parameters if (gradient := parameter.grad) is not None]
+    for (mesh, placements), alike in groupby(pairs, _layout_of):
         if any(placement.is_partial() for placement in placements):
             placements = tuple(Replicate() if placement.is_partial() else placement for placement in placements)
-            for parameter in alike:
-                parameter.grad = parameter.grad.redistribute(placements=placements)
+            gradients = [_redistributed(parameter, placements) for parameter, _ in alike]
+        else:
+            gradients = [gradient for _, gradient in alike]
         dims = tuple(dim for dim, placement in enumerate(placements) if not placement.is_replicate())
-        layouts[mesh, dims] += [local_of(parameter.grad) for parameter in alike]
+        layouts[mesh, dims] += map(local_of, gradients)
     return layouts
 
 
-def _layout_of(parameter: Tensor) -> tuple:
-    if isinstance(gradient := parameter.grad, DTensor):
-        return (spec := _torch.spec_of(gradient)).mesh, spec.placements
-    return None, ()
+def _layout_of(pair: tuple[Tensor, Tensor]) -> tuple:
+    return _torch.layout_of_dtensor(pair[1]) if isinstance(pair[1], DTensor) else (None, ())
+
+
+def _redistributed(parameter: Any, placements: tuple) -> Tensor:
+    parameter.grad = parameter.grad.redistribute(placements=placements)
+    return parameter.grad
 
 
 def _norm(gradients: list[Tensor], mesh: Any, dims: tuple[int, ...], order: float) -> Tensor:
@@ -84,9 +89,12 @@ def _norm(gradients: list[Tensor], mesh: Any, dims: tuple[int, ...], order: floa
     norm = _combined(parts, order)
     for group in (mesh.get_group(dim) for dim in dims if mesh.size(dim) > 1):
         # Gathering each rank's norm, unlike a sum of powers or a maximum, neither overflows nor drops a NaN.
-        norms = torch.zeros(group.size(), dtype=norm.dtype, device=device_of(mesh))
-        norms[group.rank()] = norm
-        dist.all_reduce(norms, group=group)
+        if is_small(device := device_of(mesh), norm.nbytes):
+            norms = join_small("clipping", group, norm[None], 0, [1] * group.size())
+        else:
+            norms = torch.zeros(group.size(), dtype=norm.dtype, device=device)
+            norms[group.rank()] = norm
+            dist.all_reduce(norms, group=group)
         norm = torch.linalg.vector_norm(norms, order)
     return norm
 

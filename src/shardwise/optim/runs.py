@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -12,9 +13,9 @@ from shardwise.transport.packing import filled_bytes
 
 def joined(gradients: Iterable[Tensor]) -> list[Tensor]:
     """Fewer tensors over the same memory, some with zeros between the gradients."""
-    by_storage = defaultdict(list)
-    for gradient in gradients:
-        by_storage[_torch.storage_id(gradient)].append(gradient)
+    by_storage: dict[int, list[Tensor]] = defaultdict(list)
+    for storage, run in groupby(gradients, _torch.storage_id):
+        by_storage[storage] += run
     found = []
     for storage, alike in by_storage.items():
         if storage and len(alike) > 1:

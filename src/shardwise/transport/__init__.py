@@ -1,6 +1,7 @@
 """Moving weights and gradients between ranks: one protocol, and the choice among its four forms."""
 
 import logging
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -29,8 +30,12 @@ __all__ = [
     "WeightsSpec",
     "custom_transport",
     "exchange_for",
+    "is_small",
+    "join_small",
     "transport_for",
 ]
+
+SMALL_BYTES = 1 << 22
 
 logger = logging.getLogger("shardwise")
 
@@ -54,6 +59,16 @@ def exchange_for(group: ProcessGroup, device: torch.device, settings: Settings) 
         else:
             table[key] = WireExchange(_wire_for(group, device), open_channel([group], device, settings.channel))
     return table[key]
+
+
+def is_small(device: torch.device, nbytes: int) -> bool:
+    """Whether to use `join_small`. Gloo takes a millisecond at least, but shared memory keeps the room that it used."""
+    return device.type == "cpu" and nbytes <= SMALL_BYTES
+
+
+def join_small(label: str, group: ProcessGroup, part: torch.Tensor, dim: int, sizes: Sequence[int]) -> torch.Tensor:
+    """All ranks' parts, of lengths `sizes`, end to end."""
+    return exchange_for(group, part.device, Settings.from_environment()).all_gather(part, dim, sizes, label)
 
 
 def custom_transport(group: ProcessGroup, device: torch.device, all_gather: Any, reduce_scatter: Any) -> Transport:

@@ -75,8 +75,8 @@ class Exchange(ABC):
             if theirs[8:] != messages[0][8:]:
                 first, second = (text[8:].decode(errors="replace").strip() for text in (messages[0], theirs))
                 raise ShardwiseError(
-                    f"Rank {self.channel.ranks[0]} is {first}, but rank {rank} is {second}. The ranks of a "
-                    "tensor-parallel group must run the same modules on the same batch, and all must get a state dict."
+                    f"Rank {self.channel.ranks[0]} is {first}, but rank {rank} is {second}. All must make this "
+                    "call, and the ranks of a tensor-parallel group must run the same modules on the same batch."
                 )
         return [int.from_bytes(theirs[:8], "little") for theirs in messages]
 
