@@ -63,7 +63,7 @@ FAMILIES = {
     "ViTForImageClassification": ({**SMALL, "image_size": 32, "patch_size": 8}, pictures, 3),
     "WhisperForConditionalGeneration": (WHISPER, speech, 5),
     "MixtralForCausalLM": ({**SMALL, **EXPERTS}, text, 3),
-    "ResNetForImageClassification": ({"embedding_size": 8, "hidden_sizes": [16, 16, 32, 32]}, pictures, 49),
+    "ResNetForImageClassification": ({"embedding_size": 8, "hidden_sizes": [16, 16, 32, 32]}, pictures, 12),
 }
 
 

@@ -10,6 +10,7 @@ import psutil
 import pytest
 import torch
 import torch.distributed as dist
+from ranks import cpu_only
 
 from shardwise import RankError, launch
 
@@ -80,3 +81,29 @@ def test_ranks_end_with_their_parent():
 def test_impossible_requests_are_refused(ranks, device, text):
     with pytest.raises(ValueError, match=text):
         launch(print, ranks, device=device)
+
+
+FORKS = """
+import atexit, os, sys, torch, torch.distributed as dist
+from shardwise import RankError
+from shardwise.launcher import RankPool
+
+def work():
+    atexit.register(os.write, 1, b"left ")
+    dist.all_reduce(total := torch.tensor(int(os.environ["RANK"]) + 1))
+    return total.item(), torch.get_num_threads()
+
+atexit.register(print, "parent")
+with RankPool(2, "cpu", lambda rank: {"OMP_NUM_THREADS": "3"}, forks=True) as pool:
+    assert pool.run(work) == [(3, 3), (3, 3)]
+try:
+    RankPool(2, "cpu", forks=True).run(lambda: os._exit(7) if dist.get_rank() else dist.barrier())
+except RankError as error:
+    print(error)
+"""
+
+
+@cpu_only
+def test_forks_are_ranks_like_any_other():
+    done = subprocess.run([sys.executable, "-c", FORKS], capture_output=True, text=True)
+    assert done.stdout == "left left Rank 1 exited with status 7.\nparent\n", done.stderr

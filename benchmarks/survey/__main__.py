@@ -39,7 +39,7 @@ def main():
     parser.add_argument("--models", nargs="+", choices=MODELS, help="default: each feature's own")
     parser.add_argument("--sizes", nargs="+", choices=["small", "large"], default=["small", "large"])
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--seconds", type=float, default=3, help="to spend on a row, after its first five turns")
+    parser.add_argument("--seconds", type=float, default=3, help="to spend on a row, if five turns take less")
     parser.add_argument("--all-settings", action="store_true", help="also print each contender's time")
     arguments = parser.parse_args()
     if unknown := set(arguments.features) - set(FEATURES):

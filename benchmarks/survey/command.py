@@ -9,7 +9,7 @@ from pathlib import Path
 from pydoc_data.topics import topics
 
 from benchmarks.survey.timing import Outcome
-from shardwise.finetune.models import new_model
+from shardwise.finetune.models import new_model, quieten
 from shardwise.finetune.request import METRICS_FILE
 
 ROUNDS, RANKS, TEXT_LENGTH = 3, "2", 100_000
@@ -30,6 +30,7 @@ def _seconds_until_written(command, path):
 
 
 def first_step(case):
+    quieten()
     model, text = case.folder / "model", case.folder / "text.txt"
     text.write_text("".join(topics.values())[:TEXT_LENGTH], encoding="utf-8")
     case.model().save_pretrained(model)

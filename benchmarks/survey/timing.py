@@ -13,7 +13,8 @@ from torch.distributed.device_mesh import init_device_mesh
 
 from benchmarks.survey.models import MODELS, SIZES
 
-LEAST_TURNS, MOST_TURNS = 5, 40
+LEAST_TURNS, USUAL_TURNS, MOST_TURNS = 3, 5, 40
+PATIENCE_SECONDS = 15
 
 
 @dataclass
@@ -93,7 +94,8 @@ def take_turns(contest, device, seconds):
             work()
             wait_for_all(device)
             times[key].append(1000 * (time.perf_counter() - start))
-        if turn >= LEAST_TURNS and _on_any_rank(time.perf_counter() > deadline, device):
+        late = time.perf_counter() - deadline
+        if turn >= LEAST_TURNS and _on_any_rank(late > (0 if turn >= USUAL_TURNS else PATIENCE_SECONDS), device):
             break
     gc.unfreeze()
     outcome = Outcome(agrees=device == "cuda" or _agree(first_values))  # a fake group moves no data

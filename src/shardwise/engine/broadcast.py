@@ -22,20 +22,23 @@ def broadcast_if_alike(named: Iterable[tuple[str, Tensor]], mesh: DataMesh) -> N
     broadcast(list(names), mesh)
 
 
+@torch.no_grad()
 def broadcast(tensors: Sequence[Tensor], mesh: DataMesh) -> None:
     """Overwrite `tensors` with those of the mesh's first rank."""
+    if not (groups := mesh.replica_groups):
+        return
     batches, device = defaultdict(list), device_of(mesh.mesh)
     for index, tensor in enumerate(tensors):
-        if not tensor.is_meta and _torch.local_of(tensor).numel():
-            # Through `.data`, so that a graph which saved a buffer can still run its backward.
-            batches[tensor.dtype if tensor.numel() < PACK_BELOW_NUMEL else index].append(_torch.local_of(tensor).data)
+        if not (local := _torch.local_of(tensor)).is_meta and local.numel():
+            batches[(local.dtype, local.device) if tensor.numel() < PACK_BELOW_NUMEL else index].append(local)
     for batch in batches.values():
-        flat = torch.cat([tensor.reshape(-1).to(device) for tensor in batch])
-        for group in mesh.replica_groups:
+        flat = _torch.flatten_tensors(batch).to(device, copy=len(batch) == 1)
+        for group in groups:
             if is_small(device, flat.nbytes):
                 sizes = [len(flat), *[0] * (group.size() - 1)]
                 flat = join_small("a broadcast", group, flat[: sizes[group.rank()]], 0, sizes)
             else:
                 dist.broadcast(flat.view(torch.uint8), group=group, group_src=0)
-        parts = flat.split([tensor.numel() for tensor in batch])
-        _torch.foreach_copy_(batch, [part.view_as(tensor) for part, tensor in zip(parts, batch, strict=True)])
+        if any(group.rank() for group in groups):
+            # Through `.data`, so that a graph which saved a buffer can still run its backward.
+            _torch.foreach_copy_([tensor.data for tensor in batch], _torch.unflatten_tensors(flat, batch))
