@@ -61,6 +61,13 @@ def storage_id(tensor: Tensor) -> int:
     return dense_storage_id(tensor) if torch._C._has_storage(tensor) else 0
 
 
+def storage_ids(tensors: Sequence[Tensor]) -> list[int]:
+    try:
+        return list(map(dense_storage_id, tensors))
+    except NotImplementedError:
+        return list(map(storage_id, tensors))
+
+
 def version_of(tensor: Tensor) -> int:
     return tensor._version
 
@@ -196,7 +203,13 @@ torch.serialization.add_safe_globals([StridedShard])  # torch 2.11 allows every 
 
 def make_spec(mesh: DeviceMesh, placements: Sequence[Placement], shape: Sequence[int], dtype: torch.dtype) -> Spec:
     stride = torch.empty(tuple(shape), device="meta").stride()
-    return DTensorSpec(mesh, tuple(placements), tensor_meta=TensorMeta(torch.Size(shape), stride, dtype))
+    return DTensorSpec(mesh, _interned(*placements), tensor_meta=TensorMeta(torch.Size(shape), stride, dtype))
+
+
+@functools.lru_cache(maxsize=256, typed=True)
+def _interned(*placements: Placement) -> tuple[Placement, ...]:
+    """So that equal placements are mostly the same objects, which are far quicker to compare."""
+    return placements
 
 
 def spec_with_strides(mesh: DeviceMesh, placements: Sequence[Placement], like: Tensor) -> Spec:
@@ -229,8 +242,16 @@ def local_of(tensor: Tensor) -> Tensor:
 
 LOCAL_ATTRIBUTE = "_local_tensor"
 local_of_dtensor: Callable[[Tensor], Tensor] = attrgetter(LOCAL_ATTRIBUTE)  # for `map`, with no Python frame
+spec_of_dtensor: Callable[[Tensor], Spec] = attrgetter("_spec")
 mesh_of_dtensor: Callable[[Tensor], DeviceMesh] = attrgetter("_spec.mesh")
 layout_of_dtensor: Callable[[Tensor], tuple] = attrgetter("_spec.mesh", "_spec.placements")
+
+
+def locals_of(tensors: Sequence[Tensor]) -> list[Tensor]:
+    try:
+        return list(map(local_of_dtensor, tensors))
+    except AttributeError:  # some are plain
+        return list(map(local_of, tensors))
 
 
 def dtensor_handlers() -> dict[Any, Any]:

@@ -94,7 +94,7 @@ class Bucket:
     def is_current(self) -> bool:
         """Whether the modules still hold the parameters and the memory that this bucket was made for."""
         return (
-            all(map(operator.is_, map(_torch.local_of, self._shards), self._locals))
+            all(map(operator.is_, _torch.locals_of(self._shards), self._locals))
             and (self.unit.residence.moves_shards or list(map(Tensor.data_ptr, self._locals)) == self._addresses)
             and all(table.get(name) is shard for table, name, shard in self._at_rest)
         )

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import compress, repeat
+from operator import attrgetter, is_, itemgetter, not_
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +13,7 @@ from torch.optim.adam import adam
 
 from shardwise import _torch
 from shardwise.offload import Row, any_leases, check_optimizer_fits, local_or_norm, placed_beside, update_stages
+from shardwise.optim.runs import with_gradients
 from shardwise.optim.sharing import update_on_both
 from shardwise.optim.skipping import Skipper
 
@@ -81,26 +84,29 @@ class AdamW(torch.optim.AdamW):
         return [tensor for tensor in found if tensor.numel()]
 
     def _prepare(self, group: dict[str, Any]) -> _Work | None:
-        pairs = [(parameter, gradient) for parameter in group["params"] if (gradient := parameter.grad) is not None]
-        if not pairs:
+        """A column at a time, since a Python loop over many small parameters takes longer than their update."""
+        parameters, gradients = with_gradients(group["params"])
+        if not parameters:
             return None
-        fused = group["fused"]
+        weights, fused = _torch.locals_of(parameters), group["fused"]
         if fused is None and group["foreach"] is None:
-            fused = not any(p.is_complex() for p, _ in pairs) and pairs[0][0].device.type in _FUSED_DEVICES
-        steps_on_device = bool(fused or group["capturable"])
+            fused = not any(map(Tensor.is_complex, weights)) and parameters[0].device.type in _FUSED_DEVICES
+        states = [self.state[parameter] or self._start_state(parameter, group["amsgrad"]) for parameter in parameters]
+        if (fused or group["capturable"]) and not all(map(attrgetter("is_cpu"), weights)):
+            for state, weight in zip(states, weights, strict=True):
+                if state["step"].is_cpu and not weight.is_cpu:  # new, or just loaded
+                    state["step"] = state["step"].to(weight.device)
 
-        local_of, rows, idle_steps = _torch.local_of, [], []
-        for parameter, gradient in pairs:
-            state = self.state[parameter] or self._start_state(parameter, group["amsgrad"])
-            local, step = local_of(parameter), state["step"]
-            if steps_on_device and step.is_cpu and not local.is_cpu:  # new, or just loaded
-                step = state["step"] = step.to(local.device)
-            if not local.numel():
-                idle_steps.append(step)
-                continue
-            moments = local_of(state["exp_avg"]), local_of(state["exp_avg_sq"]), state.get("max_exp_avg_sq")
-            rows.append((local, _local_gradient(gradient, parameter, local), *moments, step))
-        return _Work(group, [parameter for parameter, _ in pairs], rows, idle_steps, fused)
+        def column(name: str) -> list[Tensor]:
+            return list(map(itemgetter(name), states))
+
+        moments = (_torch.locals_of(column(name)) for name in ("exp_avg", "exp_avg_sq"))
+        peaks = _torch.locals_of(column("max_exp_avg_sq")) if group["amsgrad"] else repeat(None)
+        gradients = _local_gradients(gradients, parameters, weights)
+        rows = list(zip(weights, gradients, *moments, peaks, column("step"), strict=False))
+        sizes = list(map(Tensor.numel, weights))
+        idle_steps = [row[5] for row in compress(rows, map(not_, sizes))]
+        return _Work(group, parameters, list(compress(rows, sizes)), idle_steps, fused)
 
     def _update(self, work: _Work, found_inf: Tensor | None) -> None:
         for step in work.idle_steps:
@@ -122,7 +128,7 @@ class AdamW(torch.optim.AdamW):
             gradients,
             averages,
             squares,
-            [_torch.local_of(peak) for peak in peaks] if group["amsgrad"] else [],
+            peaks if group["amsgrad"] else [],
             steps,
             fused=work.is_fused,
             has_complex=not work.is_fused and any(map(torch.is_complex, weights)),
@@ -142,6 +148,15 @@ class AdamW(torch.optim.AdamW):
             zeros = placed_beside(torch.zeros_like(_torch.local_of(parameter)), parameter)
             state[name] = _torch.wrap(zeros, _torch.spec_of(parameter)) if isinstance(parameter, DTensor) else zeros
         return state
+
+
+def _local_gradients(gradients: list[Tensor], parameters: list[Tensor], weights: list[Tensor]) -> list[Tensor]:
+    """Laid out as the weights are. The engine's own are so already."""
+    if all(map(isinstance, gradients + parameters, repeat(DTensor))):
+        found, specs_of = _torch.locals_of(gradients), partial(map, _torch.spec_of_dtensor)
+        if all(map(is_, specs_of(gradients), specs_of(parameters))) and all(map(Tensor.is_contiguous, found + weights)):
+            return found
+    return list(map(_local_gradient, gradients, parameters, weights))
 
 
 def _local_gradient(gradient: Tensor, parameter: Any, local: Tensor) -> Tensor:

@@ -1,8 +1,8 @@
 """Clipping by the norm of the whole gradient."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from itertools import chain, groupby
+from collections.abc import Iterable
+from itertools import chain, repeat
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torch.distributed.tensor import DTensor, Replicate
 from shardwise import _torch
 from shardwise.mesh import device_of
 from shardwise.offload import any_leases, local_or_norm
-from shardwise.optim.runs import by_type, joined
+from shardwise.optim.runs import by_type, joined, stretches, with_gradients
 from shardwise.transport import is_small, join_small
 
 
@@ -35,7 +35,7 @@ def clip_grad_norm_(
         raise ValueError(f"norm_type must be positive or inf, but is {norm_type}.")
     parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     has_stand_ins = norm_type == 2 and any_leases()
-    layouts = _local_gradients_by_layout(parameters, local_or_norm if has_stand_ins else _torch.local_of)
+    layouts = _local_gradients_by_layout(parameters, has_stand_ins)
     if not layouts:
         return torch.tensor(0.0)
     runs = {layout: joined(gradients) for layout, gradients in layouts.items()}
@@ -46,7 +46,7 @@ def clip_grad_norm_(
     if factor.is_cpu and factor == 1:  # on the CPU, looking is free and saves a pass over memory
         return total
     if has_stand_ins:
-        layouts = _local_gradients_by_layout(parameters, _torch.local_of)
+        layouts = _local_gradients_by_layout(parameters, stand_ins=False)
     elif factor.is_cpu and factor.isfinite():  # a NaN would stay in the zeros between gradients
         layouts = runs
     for (device, _), gradients in by_type(chain.from_iterable(layouts.values())).items():
@@ -54,25 +54,24 @@ def clip_grad_norm_(
     return total
 
 
-def _local_gradients_by_layout(
-    parameters: list[Any], local_of: Callable[[Tensor], Tensor]
-) -> dict[tuple, list[Tensor]]:
+def _local_gradients_by_layout(parameters: list[Tensor], stand_ins: bool) -> dict[tuple, list[Tensor]]:
     """Keyed by mesh and the mesh dimensions that split them."""
     layouts: dict[tuple, list[Tensor]] = defaultdict(list)
-    pairs = [(parameter, gradient) for parameter in parameters if (gradient := parameter.grad) is not None]
-    for (mesh, placements), alike in groupby(pairs, _layout_of):
+    parameters, gradients = with_gradients(parameters)
+    for (mesh, placements), stretch in stretches(_layouts_of(gradients)):
+        alike = gradients[stretch]
         if any(placement.is_partial() for placement in placements):
             placements = tuple(Replicate() if placement.is_partial() else placement for placement in placements)
-            gradients = [_redistributed(parameter, placements) for parameter, _ in alike]
-        else:
-            gradients = [gradient for _, gradient in alike]
+            alike = [_redistributed(parameter, placements) for parameter in parameters[stretch]]
         dims = tuple(dim for dim, placement in enumerate(placements) if not placement.is_replicate())
-        layouts[mesh, dims] += map(local_of, gradients)
+        layouts[mesh, dims] += map(local_or_norm, alike) if stand_ins else _torch.locals_of(alike)
     return layouts
 
 
-def _layout_of(pair: tuple[Tensor, Tensor]) -> tuple:
-    return _torch.layout_of_dtensor(pair[1]) if isinstance(pair[1], DTensor) else (None, ())
+def _layouts_of(gradients: list[Tensor]) -> Iterable[tuple]:
+    if all(map(isinstance, gradients, repeat(DTensor))):
+        return map(_torch.layout_of_dtensor, gradients)
+    return (_torch.layout_of_dtensor(each) if isinstance(each, DTensor) else (None, ()) for each in gradients)
 
 
 def _redistributed(parameter: Any, placements: tuple) -> Tensor:

@@ -1,8 +1,10 @@
 """Grouping gradients for few kernels. Those that one reduce has left side by side can be taken as one tensor."""
 
 from collections import defaultdict
-from collections.abc import Iterable
-from itertools import groupby
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import compress, groupby, repeat
+from operator import attrgetter, countOf, is_not
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -10,12 +12,28 @@ from torch import Tensor
 from shardwise import _torch
 from shardwise.transport.packing import filled_bytes
 
+Key = TypeVar("Key")
 
-def joined(gradients: Iterable[Tensor]) -> list[Tensor]:
+
+def with_gradients(parameters: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
+    """The parameters that have one, and their gradients."""
+    gradients = list(map(attrgetter("grad"), parameters))
+    are_there = list(map(is_not, gradients, repeat(None)))
+    return list(compress(parameters, are_there)), list(compress(gradients, are_there))
+
+
+def stretches(keys: Iterable[Key]) -> Iterator[tuple[Key, slice]]:
+    """Where equal keys follow each other."""
+    end = 0
+    for key, equals in groupby(keys):
+        yield key, slice(end, end := end + countOf(equals, key))
+
+
+def joined(gradients: Sequence[Tensor]) -> list[Tensor]:
     """Fewer tensors over the same memory, some with zeros between the gradients."""
     by_storage: dict[int, list[Tensor]] = defaultdict(list)
-    for storage, run in groupby(gradients, _torch.storage_id):
-        by_storage[storage] += run
+    for storage, stretch in stretches(_torch.storage_ids(gradients)):
+        by_storage[storage] += gradients[stretch]
     found = []
     for storage, alike in by_storage.items():
         if storage and len(alike) > 1:
