@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.distributed import checkpoint as their_files
 from torch.distributed.checkpoint import state_dict as their_dicts
 
-from benchmarks.engines import ENGINES
+from benchmarks.engines import ENGINES, fused_adamw, trained
 from benchmarks.survey.timing import Contest
 from benchmarks.survey.training import step_of
 from shardwise import checkpoint as ours
@@ -35,6 +35,21 @@ def _getter(dicts, model, optimizer, **options):
     return partial(dicts.get_state_dict, model, optimizer, options=dicts.StateDictOptions(**options))
 
 
+def _plain_dicts(case):
+    """A plain model and optimizer, each of whose tensors is cut to a rank's share."""
+    model = case.model()
+    for parameter in model.parameters():
+        parameter.data = parameter.data.chunk(dist.get_world_size())[0].clone()
+        parameter.grad = parameter.data.clone()
+    (optimizer := fused_adamw(trained(model))).step()
+
+    def work():
+        for each in (model, optimizer):
+            each.load_state_dict(each.state_dict())
+
+    return work
+
+
 def _get_and_set(case, **options):
     def prepare(dicts, files, model, optimizer):
         def work():
@@ -44,7 +59,7 @@ def _get_and_set(case, **options):
 
         return work
 
-    return _contest(case, prepare)
+    return _contest(case, prepare, _plain_dicts(case))
 
 
 sharded_dicts, whole_dicts = _get_and_set, partial(_get_and_set, full_state_dict=True)
