@@ -63,6 +63,31 @@ def test_adamw_takes_plain_parameters_of_any_strides_and_a_closure():
     assert_close(*weights)
 
 
+def test_adamw_may_be_given_to_torch_compile():
+    weights = [nn.Parameter(torch.arange(4.0, device=DEVICE)) for _ in range(2)]
+    ours, theirs = shardwise.optim.AdamW(weights[:1], **ADAM), torch.optim.AdamW(weights[1:], **ADAM)
+    for weight, step in zip(weights, (torch.compile(ours.step, backend="aot_eager"), theirs.step), strict=True):
+        for shift in range(3):
+            weight.grad = weight.detach() - shift
+            step()
+    assert_close(*weights)
+
+
+@pytest.mark.parametrize("options", [{}, {"amsgrad": True, "maximize": True}])
+def test_adamw_steps_a_mix_of_types_exactly_as_pytorchs_fused_one(options):
+    results = []
+    for kind in (shardwise.optim.AdamW, partial(torch.optim.AdamW, fused=True)):
+        types = (torch.float32, torch.bfloat16, torch.float64, torch.float32)
+        weights = [nn.Parameter(torch.linspace(-1, 1, 5, dtype=dtype, device=DEVICE)) for dtype in types]
+        optimizer = kind(weights, **ADAM, **options)
+        for step in range(3):
+            for weight in weights[: 2 + step]:  # so that their step counts differ
+                weight.grad = weight.detach().cos() - step
+            optimizer.step()
+        results.append((weights, optimizer.state_dict()["state"]))
+    assert_close(*results, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize(
     "make",
     [

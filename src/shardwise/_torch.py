@@ -27,6 +27,7 @@ foreach_norm = torch._foreach_norm
 chunk_cat = torch._chunk_cat
 flatten_tensors = torch._utils._flatten_dense_tensors  # of one tensor, it may give a view
 unflatten_tensors = torch._utils._unflatten_dense_tensors
+fused_adamw_ = torch._fused_adamw_
 fused_updates = (torch._fused_adam_, torch._fused_adamw_, torch._fused_sgd_)  # their positional arguments are all lists
 
 no_torch_function: Any = torch._C._disabled_torch_function_impl

@@ -2,6 +2,7 @@
 
 from collections.abc import Generator, Iterable, Sequence
 from functools import lru_cache
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
@@ -54,6 +55,8 @@ class GradientStore:
         return bits(self.unreduced.keys() | self._partly_reduced.keys())
 
     def plain(self, indices: Sequence[int], gradients: Gradients) -> dict[int, Tensor]:
+        if {*map(type, gradients)} == {Tensor} and not any(map(attrgetter("is_sparse"), gradients)):
+            return dict(zip(indices, map(Tensor.detach, gradients), strict=True))  # type: ignore[arg-type]
         pairs = zip(indices, gradients, strict=True)
         return {index: self._parameters[index].plain_gradient(found) for index, found in pairs if found is not None}
 

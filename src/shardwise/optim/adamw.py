@@ -19,6 +19,7 @@ from shardwise.optim.skipping import Skipper
 
 MAX_SKIPPED_STEPS = 10
 _FUSED_DEVICES = ("cpu", "cuda")
+_is_cpu = attrgetter("is_cpu")
 
 
 class _Work(NamedTuple):
@@ -59,22 +60,26 @@ class AdamW(torch.optim.AdamW):
                 loss = closure()
         if self.defaults["differentiable"]:
             raise ValueError("shardwise.optim.AdamW cannot be differentiated through; use torch.optim.AdamW for that.")
-        with torch.no_grad():
-            stand_ins = self._offloaded_norms()  # before they are touched
-            works = [work for group in self.param_groups if (work := self._prepare(group))]
-            found_inf = getattr(self, "found_inf", None)  # this and grad_scale are set by GradScaler
-            if works and found_inf is None and self.skipper is not None:
-                parameters = [parameter for work in works for parameter in work.parameters]
-                gradients = stand_ins or [row[1] for work in works for row in work.rows]
-                found_inf = self.skipper.check(parameters, gradients, all(work.is_fused for work in works))
-                if found_inf.is_cpu:
-                    works, found_inf = [] if found_inf else works, None
-            for work in works:
-                self._update(work, found_inf)
+        self._update_groups()
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         _torch.call_plainly(super().zero_grad, (set_to_none,), {})  # after a forward, each use of a shard is slow
+
+    @_torch.never_compile
+    @torch.no_grad()
+    def _update_groups(self) -> None:
+        stand_ins = self._offloaded_norms()  # before they are touched
+        works = [work for group in self.param_groups if (work := self._prepare(group))]
+        found_inf = getattr(self, "found_inf", None)  # this and grad_scale are set by GradScaler
+        if works and found_inf is None and self.skipper is not None:
+            parameters = [parameter for work in works for parameter in work.parameters]
+            gradients = stand_ins or [row[1] for work in works for row in work.rows]
+            found_inf = self.skipper.check(parameters, gradients, all(work.is_fused for work in works))
+            if found_inf.is_cpu:
+                works, found_inf = [] if found_inf else works, None
+        for work in works:
+            self._update(work, found_inf)
 
     def _offloaded_norms(self) -> list[Tensor] | None:
         if not any_leases():
@@ -92,7 +97,7 @@ class AdamW(torch.optim.AdamW):
         if fused is None and group["foreach"] is None:
             fused = not any(map(Tensor.is_complex, weights)) and parameters[0].device.type in _FUSED_DEVICES
         states = [self.state[parameter] or self._start_state(parameter, group["amsgrad"]) for parameter in parameters]
-        if (fused or group["capturable"]) and not all(map(attrgetter("is_cpu"), weights)):
+        if (fused or group["capturable"]) and not all(map(_is_cpu, weights)):
             for state, weight in zip(states, weights, strict=True):
                 if state["step"].is_cpu and not weight.is_cpu:  # new, or just loaded
                     state["step"] = state["step"].to(weight.device)
@@ -121,24 +126,27 @@ class AdamW(torch.optim.AdamW):
     def _run_kernel(self, work: _Work, rows: list[Row], found_inf: Tensor | None) -> None:
         if not rows:
             return
-        group = work.group
+        group, grad_scale = work.group, getattr(self, "grad_scale", None)
         weights, gradients, averages, squares, peaks, steps = map(list, zip(*rows, strict=True))
+        columns = weights, gradients, averages, squares, peaks if group["amsgrad"] else [], steps
+        settings = {name: group[name] for name in ("lr", "eps", "weight_decay", "amsgrad", "maximize")}
+        settings |= {"beta1": group["betas"][0], "beta2": group["betas"][1]}
+        is_plain = not any(isinstance(setting, Tensor) for setting in (*settings.values(), grad_scale, found_inf))
+        if work.is_fused and is_plain and all(map(_is_cpu, weights)):
+            # This kernel takes any mix of types. PyTorch's way to it takes twice as long as it does, on small tensors.
+            _torch.foreach_add_(steps, torch.ones((), device="cpu"), alpha=1.0)
+            _torch.fused_adamw_(*columns, **settings)
+            return
         adam(
-            weights,
-            gradients,
-            averages,
-            squares,
-            peaks if group["amsgrad"] else [],
-            steps,
+            *columns,
+            **settings,
             fused=work.is_fused,
+            foreach=group["foreach"],
+            capturable=group["capturable"],
             has_complex=not work.is_fused and any(map(torch.is_complex, weights)),
             decoupled_weight_decay=True,
-            beta1=group["betas"][0],
-            beta2=group["betas"][1],
-            grad_scale=getattr(self, "grad_scale", None),
+            grad_scale=grad_scale,
             found_inf=found_inf,
-            **{name: group[name] for name in ("lr", "eps", "weight_decay", "amsgrad", "maximize")},
-            **{name: group[name] for name in ("foreach", "capturable")},
         )
 
     def _start_state(self, parameter: Tensor, amsgrad: bool) -> dict[str, Any]:
