@@ -47,7 +47,7 @@ def trace_step(row, path):
         torch.cuda.synchronize()
     if path and dist.get_rank() == 0:
         profiler.export_chrome_trace(path)
-    kernels = [event for event in profiler.events() if event.device_type is DeviceType.CUDA]
+    kernels = [event for event in profiler.events() if event.device_type == DeviceType.CUDA]
     spans = {True: [], False: []}
     for kernel in kernels:
         if "AllReduce" not in kernel.name:  # the barrier, and the optimizer's check

@@ -34,6 +34,13 @@ def _fully_sharded(library, make_optimizer, model, mesh, **options):
     return model, make_optimizer(trained(model))
 
 
+def _fsdp2(model, mesh, **options):
+    for name, buffer in model.named_buffers():
+        if name.endswith(("running_mean", "running_var")):  # or its batch norm fails in backward
+            buffer.data = buffer.to(_compute_dtype(mesh))
+    return _fully_sharded(fsdp, fused_adamw, model, mesh, **options)
+
+
 def _wrapped(library, make_optimizer, model, mesh, strategy="FULL_SHARD"):
     dtype = _compute_dtype(mesh)
     model = library.FullyShardedDataParallel(
@@ -110,7 +117,7 @@ ENGINES = {
     "floor": floor,
     "shardwise": partial(_fully_sharded, shardwise, our_adamw),
     "import-only": partial(_fully_sharded, shardwise, fused_adamw),
-    "fsdp2": partial(_fully_sharded, fsdp, fused_adamw),
+    "fsdp2": _fsdp2,
     "wrapper": partial(_wrapped, shardwise, our_adamw),
     "fsdp-wrapper": partial(_wrapped, fsdp, fused_adamw),
     "ddp": ddp,

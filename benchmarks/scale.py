@@ -14,7 +14,7 @@ from benchmarks.measure import pretend_to_be_one_of, zero_gradients
 from benchmarks.survey.models import Patchwork, Residuals
 from shardwise.launcher import RankPool
 
-WIDTH, STEPS = 100, 9
+WIDTH, STEPS, ROUNDS = 100, 9, 3
 JOBS = {  # blocks, parameters in each, and ranks
     "Usual": (32, 10, 8),
     "10x the blocks": (320, 10, 8),
@@ -58,10 +58,10 @@ def measure(blocks, parameters, ranks):
 def main():
     print("| Job | Set-up, ms | Step, ms | Objects, MiB |\n|---|---:|---:|---:|")
     with RankPool(1, "cpu", lambda rank: {"OMP_NUM_THREADS": "1"}) as pool:
-        pool.run(partial(measure, *JOBS["Usual"]))  # which imports what is left
-        for name, job in JOBS.items():
-            (found,) = pool.run(partial(measure, *job))
-            print(f"| {name} | {found[0]:,.0f} | {found[1]:,.0f} | {found[2]:.1f} |", flush=True)
+        rounds = [[pool.run(partial(measure, *job))[0] for job in JOBS.values()] for _ in range(ROUNDS)]
+    for name, *found in zip(JOBS, *rounds, strict=True):
+        set_up, later, held = map(min, zip(*found, strict=True))
+        print(f"| {name} | {set_up:,.0f} | {later:,.0f} | {held:.1f} |")
 
 
 if __name__ == "__main__":

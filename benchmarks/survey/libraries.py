@@ -10,7 +10,7 @@ from benchmarks import integrations
 from benchmarks.engines import floor
 from benchmarks.survey.timing import Outcome
 
-ROUNDS, WARM_UP_STEPS, STEPS = 3, 2, 5
+ROUNDS, WARM_UP_STEPS, STEPS = 7, 2, 3  # many short rounds, since whole runs take turns
 
 
 def _bare_loop(case, job):

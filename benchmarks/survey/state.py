@@ -70,17 +70,18 @@ def _state(dicts, model, optimizer):
 
 
 def _bare_write(case):
-    """Gives the work and its file."""
+    """The work writes a new file each time, as a save does, and gives its path."""
     state = _state(ours, *_trained(case, "shardwise"))
     data = os.urandom(sum(getattr(tensor, "_local_tensor", tensor).nbytes for tensor in find_tensors(state)))
-    path = case.folder / f"bare-{dist.get_rank()}"
+    paths = (case.folder / f"bare-{dist.get_rank()}-{turn}" for turn in itertools.count())
 
     def write():
-        with path.open("wb") as file:
+        with (path := next(paths)).open("wb") as file:
             file.write(data)
             os.fsync(file.fileno())
+        return path
 
-    return write, path
+    return write
 
 
 def save(case):
@@ -88,7 +89,7 @@ def save(case):
         folders = (case.folder / f"{files.__name__}-{turn}" for turn in itertools.count())
         return lambda: files.save(_state(dicts, model, optimizer), checkpoint_id=next(folders))
 
-    return _contest(case, prepare, _bare_write(case)[0])
+    return _contest(case, prepare, _bare_write(case))
 
 
 def load(case):
@@ -105,8 +106,7 @@ def load(case):
 
         return work
 
-    write, path = _bare_write(case)
-    write()
+    path = _bare_write(case)()
     buffer = bytearray(path.stat().st_size)
 
     def read():
