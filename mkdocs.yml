@@ -70,6 +70,7 @@ nav:
       - Troubleshooting: troubleshooting.md
       - Limits: limits.md
       - Benchmarks: benchmarks.md
+      - Survey: survey.md
       - API: api.md
       - The checkpoint format: checkpoint-format.md
       - Architecture: architecture.md
