@@ -181,6 +181,15 @@ def test_a_number_that_always_changes_is_named():
     assert 3 not in tiers and "keeps changing `world.scale` at" in step.explain(), step.explain()
 
 
+def test_what_the_garbage_collector_calls_is_no_part_of_the_step():
+    with contextlib.ExitStack() as undo:
+        gc.callbacks.append(callback := lambda *_: time.perf_counter())
+        undo.callback(gc.callbacks.remove, callback)
+        undo.callback(gc.set_threshold, *gc.get_threshold())
+        gc.set_threshold(5, 10**6)
+        assert run_script(plain_script())[1][-1] == 3
+
+
 @dataclasses.dataclass
 class Batch:
     rows: dict

@@ -23,6 +23,8 @@ from types import (
 )
 from typing import Any, NamedTuple
 
+from shardwise.garbage import collections_paused
+
 TRUSTED = ("torch", "shardwise")
 # The modules whose C functions only compute, from values that guards can watch.
 PURE_MODULES = {
@@ -129,15 +131,16 @@ class Trace:
         if not (watches_calls := before[1] is None or callable(before[1])):
             self.note_obstacle("a profiler is running", None)
         self._on_line, self._imports = self._see_line, 0
-        sys.settrace(self._see_call)
-        if watches_calls:
-            sys.setprofile(self._see_c_call)
-        try:
-            yield
-        finally:
+        with collections_paused():  # or the collector's callbacks and finalizers would pass for the step's own code
+            sys.settrace(self._see_call)
             if watches_calls:
-                sys.setprofile(before[1])
-            sys.settrace(before[0])
+                sys.setprofile(self._see_c_call)
+            try:
+                yield
+            finally:
+                if watches_calls:
+                    sys.setprofile(before[1])
+                sys.settrace(before[0])
 
     def _see_call(self, frame: FrameType, event: str, _: Any) -> Any:
         if self._imports:
