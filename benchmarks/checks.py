@@ -28,7 +28,7 @@ def without_checks(model, optimizer):
         mock.patch.object(entries.History, "add", lambda *_: None),
         mock.patch.object(borrowing, "_set_class", lambda *_: None),
         mock.patch.object(replaced, "_replaced", {}),
-        mock.patch.object(Tree, "has_frozen_or_thawed", lambda _: False),
+        mock.patch.object(Tree, "unlink_frozen_or_thawed", lambda _: None),
     ):
         yield
 
