@@ -2,6 +2,7 @@
 
 import queue
 import threading
+from unittest import mock
 
 import torch
 from hypothesis import given
@@ -59,15 +60,18 @@ def test_regrouping_gives_whole_heads_and_takes_each_back_once(head_widths, head
     assert back == [list(rows) for rows in map(Layout((parts[0],), ranks).rows, range(ranks))]
 
 
-@given(st.integers(1, 5).flatmap(lambda ranks: st.lists(layouts(ranks), min_size=1, max_size=5)))
-def test_each_row_of_a_packing_holds_that_ranks_shards(several):
+@given(st.integers(1, 5).flatmap(lambda ranks: st.lists(layouts(ranks), min_size=1, max_size=5)), st.integers(1, 9))
+def test_each_row_of_a_packing_holds_that_ranks_shards_and_zeros(several, alone_from):
     tensors = [counting(layout) + 100 * index for index, layout in enumerate(several)]
-    packings = [Packing(several, rank, torch.float32) for rank in range(several[0].ranks)]
-    buffer = torch.empty(len(packings), packings[0].width)
+    with mock.patch("shardwise.transport.packing.COPY_ALONE_FROM_NUMEL", alone_from):
+        packings = [Packing(several, rank, torch.float32) for rank in range(several[0].ranks)]
+    buffer = torch.ones(len(packings), packings[0].width)
     packings[0].pack(tensors, buffer)
     for rank, packing in enumerate(packings):
         for shard, layout, tensor in zip(packing.shards_in(buffer[rank]), several, tensors, strict=True):
             assert torch.equal(shard, layout.shard_of(tensor, rank))
+            shard.zero_()
+    assert not buffer.any()
 
 
 @given(st.builds(Message, st.sampled_from(Op), *(st.integers(0, 2**n - 1) for n in (1, 2, 32, 32, MAX_USED_FLAGS))))

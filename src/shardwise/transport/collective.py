@@ -47,7 +47,7 @@ class CollectiveTransport:
         )
 
     def _reduce(self, gradients: Sequence[Tensor], packing: Packing, scale: float, rows: "_Rows") -> Pending:
-        gradients, scale = _scale_early_if_needed(gradients, packing, scale)
+        gradients, scale = packing.scaled_early(gradients, scale)
         if (count := self._unpacked_counts.get(packing)) is None:
             # Whatever the route, so that sums always round alike.
             count = self._unpacked_counts[packing] = self._count_unpacked(
@@ -68,7 +68,7 @@ class CollectiveTransport:
         return lambda: rows.finish(wait, row, scale)
 
     def _all_reduce(self, tensors: Sequence[Tensor], packing: Packing, scale: float, rows: "_Rows") -> Pending:
-        tensors, scale = _scale_early_if_needed(tensors, packing, scale)
+        tensors, scale = packing.scaled_early(tensors, scale)
         row = rows.for_sum()
         packing.pack(tensors, row[None])
         wait = self.wire.all_reduce(row)
@@ -94,13 +94,6 @@ class CollectiveTransport:
             group = dist.new_group(ranks, timeout, backend, use_local_synchronization=True)  # it inherits neither
             self._nearby_wires[size] = type(self.wire)(group)
         return self._nearby_wires[size]
-
-
-def _scale_early_if_needed(tensors: Sequence[Tensor], packing: Packing, scale: float) -> tuple[Sequence[Tensor], float]:
-    """A float16 sum can overflow where the mean would not."""
-    if packing.dtype == torch.float16 and scale < 1:
-        return _torch.foreach_mul(list(tensors), scale), 1.0
-    return tensors, scale
 
 
 class _Rows:

@@ -11,6 +11,7 @@ from shardwise import _torch
 from shardwise.layout import Layout
 
 _FILLED = "shardwise_filled_bytes"
+COPY_ALONE_FROM_NUMEL = 1 << 15  # in a slot
 
 
 class Packing:
@@ -36,6 +37,14 @@ class Packing:
         self._filled = sum(map(math.prod, shapes))
         self._cut_by_rows = all(layout.shape and not layout.dim for layout in layouts)
         self._fills_slots = self._cut_by_rows and all(cut.numel and cut.is_even for cut in layouts)
+        large = itertools.takewhile(lambda cut: not cut.dim and cut.slot_numel >= COPY_ALONE_FROM_NUMEL, layouts)
+        self._copied_alone = max((index + 1 for index, cut in enumerate(large) if not cut.is_even), default=0)
+
+    def scaled_early(self, tensors: Sequence[Tensor], scale: float) -> tuple[Sequence[Tensor], float]:
+        """The tensors to sum, and the scale that is left. A float16 sum can overflow where the mean would not."""
+        if self.dtype == torch.float16 and scale < 1:
+            return _torch.foreach_mul(list(tensors), scale), 1.0
+        return tensors, scale
 
     def pack(self, tensors: Sequence[Tensor], out: Tensor, first: int = 0) -> None:
         """Copy whole tensors, which are this packing's from `first` on, into the buffer `out`."""
@@ -43,6 +52,12 @@ class Packing:
             ranks = out.size(0)  # the usual case, for which a plain `cat` takes half as long to launch on a GPU
             torch.cat([tensor.reshape(ranks, -1) for tensor in tensors], 1, out=out)
             return
+        if out.is_cpu and first < self._copied_alone:  # there, `chunk_cat` pads a tensor by making a copy of it
+            for tensor in tensors[: (count := self._copied_alone - first)]:
+                slots, out = out.tensor_split([self.sizes[first]], 1)
+                _copy_to_slots(tensor, self.layouts[first], slots)
+                first += 1
+            tensors = tensors[count:]
         if not self._cut_by_rows:
             tensors = [_as_rows(*pair) for pair in zip(tensors, self.layouts[first:], strict=False)]
         if len({tensor.dtype for tensor in tensors}) > 1:
@@ -75,6 +90,13 @@ class Packing:
 def filled_bytes(memory: torch.UntypedStorage) -> int | None:
     """If it is a row that `shards_in` has cut up, the size of those shards. In a reduce's row, the rest is zeros."""
     return getattr(memory, _FILLED, None)
+
+
+def _copy_to_slots(tensor: Tensor, layout: Layout, slots: Tensor) -> None:
+    for rank, slot in enumerate(slots):
+        shard = layout.shard_of(tensor, rank)
+        layout.shard_in(slot, rank).copy_(shard)
+        slot[shard.numel() :].zero_()
 
 
 def _as_rows(tensor: Tensor, layout: Layout) -> Tensor:

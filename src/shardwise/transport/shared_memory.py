@@ -62,6 +62,7 @@ class SharedMemoryTransport:
         self._finish_last()
         self._turn = 1 - self._turn
         mine, terms = self._views(packing, rows, row)
+        tensors, scale = packing.scaled_early(tensors, scale)
         packing.pack(tensors, mine)
         self._mailbox.post(STAGED)
         results: list[Tensor] = []
@@ -70,8 +71,7 @@ class SharedMemoryTransport:
             if self._unfinished is results:
                 self._mailbox.collect("reducing gradients")
                 self._finish_last, self._unfinished = lambda: None, None
-                total = torch.mv(terms, _weights(self.size, scale, packing.dtype), out=packing.new_row(terms.device))
-                results.extend(packing.shards_in(total.to(packing.result_dtype)))
+                results.extend(packing.shards_in(_scaled_sum(terms, scale, packing)))
             return results
 
         self._finish_last, self._unfinished = finish, results
@@ -93,6 +93,18 @@ class SharedMemoryTransport:
     def _new_segment(self, nbytes: int) -> torch.UntypedStorage:
         self._finish_last()
         return create_segment(nbytes, self._mailbox.share, self.rank == 0)
+
+
+def _scaled_sum(terms: Tensor, scale: float, packing: Packing) -> Tensor:
+    """Of the columns. A matrix product takes one pass, but in low precision it is slow and rounds the scale."""
+    total = packing.new_row(terms.device)
+    if terms.itemsize > 2 and torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee"):
+        return torch.mv(terms, _weights(terms.size(1), scale, terms.dtype), out=total).to(packing.result_dtype)
+    first, second, *others = terms.unbind(1)
+    torch.add(first, second, out=total)
+    for term in others:
+        total += term
+    return total.to(torch.promote_types(total.dtype, packing.result_dtype)).mul_(scale).to(packing.result_dtype)
 
 
 @functools.lru_cache(maxsize=64)
