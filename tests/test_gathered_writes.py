@@ -1,5 +1,6 @@
 """Writes to a gathered weight that are sure to be lost raise."""
 
+from contextlib import nullcontext
 from unittest import mock
 
 import pytest
@@ -9,7 +10,7 @@ from parity import train_both
 from ranks import DEVICE, ONE_MODE, mesh_of, on_ranks
 from torch import nn
 
-from shardwise import ShardwiseError
+from shardwise import ShardwiseError, fully_shard
 
 
 class Meddling(nn.Linear):
@@ -46,6 +47,32 @@ def test_a_first_forward_that_writes_in_place_raises(rank):
         model[0].weight[0, 0] = torch.nan  # which is no change
     with pytest.raises(ShardwiseError, match=r"'1\.bias' was changed while it was gathered|raised an error"):
         shard(model)(random(3, 4))
+
+
+class Drifting(nn.Linear):
+    """As a codebook does that follows its inputs, in training and after a warm-up."""
+
+    calls = warm_up = 0
+
+    def forward(self, x):
+        self.calls += 1
+        if self.training and self.calls > self.warm_up:
+            self.weight.data.mul_(0.9)
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("after", ["evaluation", "warm-up", "other units"])
+@on_ranks(2)
+def test_writes_in_place_that_begin_in_a_later_forward_raise(rank, after):
+    model = shard(nn.Sequential(nn.Linear(4, 4), fully_shard(drifting := Drifting(4, 6))))
+    drifting.warm_up = 3 * (after == "warm-up")
+    with mock.patch("shardwise.engine.lost_writes.FORWARDS_PER_COMPARISON", 3 if drifting.warm_up else 500):
+        model.train(after != "evaluation")
+        with mock.patch.object(model, "forward", model[0].forward) if after == "other units" else nullcontext():
+            for _ in range(3):
+                model(random(3, 4))
+        with pytest.raises(ShardwiseError, match=r"'1\.weight' was changed while it was gathered|raised an error"):
+            model.train()(random(3, 4))
 
 
 @on_ranks(2, modes=ONE_MODE)

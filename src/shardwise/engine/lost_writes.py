@@ -11,23 +11,37 @@ from shardwise import _torch
 from shardwise.engine.parameter import ManagedParameter
 from shardwise.engine.unit import Unit
 from shardwise.errors import ShardwiseError
+from shardwise.mesh import is_capturing
 
 FORWARDS_PER_CHECK = 100
+FORWARDS_PER_COMPARISON = 500
 _TABLES = (nn.Embedding, nn.EmbeddingBag)
 _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 Fingerprints = dict[ManagedParameter, Tensor]
 
 
-def fingerprints_of(unit: Unit) -> Fingerprints:
+def fingerprints_if_due(unit: Unit) -> Fingerprints | None:
+    """Comparing reads all the weights and waits for the device, so it is for few forwards.
+
+    Each mode counts apart, since a layer may write only in training and an evaluation may come first.
+    """
+    mode = unit.modules[0].training, torch.is_grad_enabled()
+    is_due = not unit.forwards[mode] % FORWARDS_PER_COMPARISON
+    if is_due and is_capturing(unit.device):
+        return None
+    unit.forwards[mode] += 1
+    return _fingerprints_of(unit) if is_due else None
+
+
+def _fingerprints_of(unit: Unit) -> Fingerprints:
     """Of the gathered weights that are more than this rank's own. A write through `.data` leaves no other sign."""
     with _torch.without_dispatch_modes(), torch.no_grad():  # selective checkpointing counts the operators
         return {parameter: _fingerprint(full) for parameter, full in _copies_in(unit)}
 
 
 def refuse_changed_values(unit: Unit, before: Fingerprints) -> None:
-    """This reads all the weights and waits for the device, so it is only for a model's first forward."""
-    if not (after := fingerprints_of(unit)):
+    if not (after := _fingerprints_of(unit)):
         return
     with _torch.without_dispatch_modes():
         differ = (torch.stack([*before.values()]) != torch.stack([*after.values()])).any(1).tolist()
@@ -65,6 +79,7 @@ def _fingerprint(full: Tensor) -> Tensor:
 
 
 def _refuse(parameter: ManagedParameter) -> NoReturn:
+    parameter.unit.forwards.clear()  # so that trying again raises again
     raise ShardwiseError(
         f"Rank {dist.get_rank()}: '{parameter.name}' was changed while it was gathered, so its shards "
         "would not get the change. Change it between steps, make it a buffer, or put it in ignored_params."

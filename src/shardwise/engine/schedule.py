@@ -58,8 +58,8 @@ class Schedule:
                 upcoming = unit.options.forward_prefetch or unit.followers("next_in_forward", self._traffic.lookahead)
                 self.calls.fetch(call, unit.needs, upcoming)
             use = Use(unit, _torch.next_node_number(), unit.buckets)
-            if not (tree_of(unit).forwards or call.runs):
-                use.fingerprints = lost_writes.fingerprints_of(unit)
+            if not call.runs:
+                use.fingerprints = lost_writes.fingerprints_if_due(unit)
         return use, is_root_call
 
     def leave_forward(

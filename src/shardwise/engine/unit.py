@@ -1,5 +1,6 @@
 """A unit: the parameters of one `fully_shard` or `replicate` call, and its options."""
 
+from collections import Counter
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
@@ -77,6 +78,7 @@ class Unit:
         self.pinned = False  # gathered by `unshard`
         self.held_from: int | None = None  # nodes from this number on may read the weights with no hook to warn us
         self.recomputes_due = 0
+        self.forwards: Counter[tuple[bool, bool]] = Counter()  # by training mode and grad mode
         self.is_lent_in_forward = False  # to another unit, by a forward that has a backward
         # While whole parameters are summoned: puts the shards back for the length of a call.
         self.set_aside: Callable[[], AbstractContextManager] | None = None
@@ -153,7 +155,7 @@ class Use:
     buckets: list["Bucket"]
     end_node: int = 0  # and the one after its last
     ends_in_output: bool = False
-    fingerprints: dict | None = None  # of the weights, in a first forward
+    fingerprints: dict | None = None  # of the weights, in a forward that is checked for writes
 
 
 def unit_of(module: nn.Module) -> Unit | None:
