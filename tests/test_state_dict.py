@@ -126,6 +126,21 @@ def test_assigning_new_parameters_mid_run_leaves_the_old_ones_alone(rank):
     train_both(model, plain)
 
 
+@pytest.mark.parametrize("assign", [False, True])
+@on_ranks(2)
+def test_loading_by_swapping_tensors_mid_run(rank, assign):
+    model, plain = sharded_pair()
+    train_both(model, plain, steps=1)
+    plain.load_state_dict({name: value / 2 for name, value in plain.state_dict().items()})
+    halved = {name: value / 2 for name, value in model.state_dict().items()}
+    torch.__future__.set_swap_module_params_on_conversion(True)
+    try:
+        model.load_state_dict(halved, assign=assign)
+    finally:
+        torch.__future__.set_swap_module_params_on_conversion(False)
+    train_both(model, plain)
+
+
 @on_ranks(2)
 def test_converting_the_type_mid_run(rank):
     model, plain = sharded_pair()

@@ -109,10 +109,7 @@ def child_table(module: nn.Module) -> dict[str, nn.Module | None]:
     return module._modules
 
 
-def buffer_table(module: nn.Module) -> dict[str, Any]:
-    return module._buffers
-
-
+buffer_table: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
 BatchNorm, Convolution = nn.modules.batchnorm._BatchNorm, nn.modules.conv._ConvNd
 
 

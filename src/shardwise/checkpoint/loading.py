@@ -15,7 +15,7 @@ from shardwise import _torch
 from shardwise.checkpoint import tree
 from shardwise.checkpoint.model_state import read_model, write_model
 from shardwise.checkpoint.names import listed, parameter_names
-from shardwise.checkpoint.optimizer_state import loadable, names_in
+from shardwise.checkpoint.optimizer_state import load_into, loadable, names_in
 from shardwise.checkpoint.party import Party, current_party
 from shardwise.checkpoint.reading import Reader
 from shardwise.checkpoint.stateful import PerRank, is_stateful, model_for
@@ -179,9 +179,9 @@ class _Plan:
         entries = {name: tree.decode(n, (*path, "state", name), fetch) for name, n in saved if name in stepped}
         prepare = partial(loadable, model, optimizer, {"state": entries, "param_groups": groups}, strict=False)
         if any(parameter.is_meta for parameter in parameters.values()):  # the state goes where the weights will be
-            self.for_optimizers.append(lambda: optimizer.load_state_dict(prepare()))
+            self.for_optimizers.append(lambda: load_into(optimizer, prepare()))
         else:
-            self.for_optimizers.append(partial(optimizer.load_state_dict, prepare()))
+            self.for_optimizers.append(partial(load_into, optimizer, prepare()))
 
     def _plan_per_rank(self, holder: PerRank, node: tree.Node, path: tree.Path) -> None:
         rank, size, count = self._party.rank, self._party.size, len(self._reader.index["files"])

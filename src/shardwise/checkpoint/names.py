@@ -12,8 +12,8 @@ _WRAPPERS_ATTRIBUTES = {WRAPPED_ATTRIBUTE, "_checkpoint_wrapped_module", "_orig_
 
 def plain_name(model: nn.Module, name: str) -> str:
     kept, at, parts = [], model, name.split(".")
-    if "module" not in parts:
-        return ".".join(part for part in parts if part not in _WRAPPERS_ATTRIBUTES)
+    if "module" not in parts and _WRAPPERS_ATTRIBUTES.isdisjoint(parts):
+        return name
     for part in parts:
         if part not in _WRAPPERS_ATTRIBUTES and not (part == "module" and _torch.is_data_parallel_wrapper(at)):
             kept.append(part)

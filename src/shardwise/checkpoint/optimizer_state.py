@@ -84,6 +84,14 @@ def loadable(
     return rekeyed(result, {name: index for index, name in enumerate(order)})
 
 
+def load_into(optimizer: Optimizer, state: State) -> None:
+    """Load what `loadable` gave. PyTorch searches the groups for each tensor, which in lists takes quadratic time."""
+    groups, end = [], 0
+    for group in state["param_groups"]:
+        groups.append({**group, "params": range(end, end := end + len(group["params"]))})
+    optimizer.load_state_dict({**state, "param_groups": groups})
+
+
 def flattened(state: State) -> State:
     flat = {f"state.{name}.{key}": value for name, entry in state["state"].items() for key, value in entry.items()}
     for group in state["param_groups"]:

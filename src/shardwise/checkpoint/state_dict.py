@@ -11,7 +11,7 @@ from torch import nn
 from torch.optim import Optimizer
 
 from shardwise.checkpoint.model_state import read_model, write_model
-from shardwise.checkpoint.optimizer_state import flattened, loadable, read_optimizer
+from shardwise.checkpoint.optimizer_state import flattened, load_into, loadable, read_optimizer
 from shardwise.checkpoint.values import StateDictOptions, exported, from_first_rank, read_options
 from shardwise.garbage import collections_paused
 
@@ -98,7 +98,7 @@ def _prepare_optimizers(
 ) -> Callable[[], object]:
     state, fetch = _received(state, options)
     pairs = [(each, loadable(model, each, state, options.strict, fetch)) for each in _listed(optimizers)]
-    return lambda: [optimizer.load_state_dict(ready) for optimizer, ready in pairs]
+    return lambda: [load_into(optimizer, ready) for optimizer, ready in pairs]
 
 
 def _listed(optimizers: Optimizers) -> list[Optimizer]:

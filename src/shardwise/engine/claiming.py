@@ -4,6 +4,7 @@ import weakref
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -65,7 +66,8 @@ def claim(unit: Unit, cut: Cut, ignored: Collection[nn.Parameter], ignored_modul
 
 
 def buffers_of(unit: Unit) -> list[Tensor]:
-    buffers = (buffer for module in unit.managed_modules for buffer in _torch.buffer_table(module).values())
+    tables = filter(None, map(_torch.buffer_table, unit.managed_modules))
+    buffers = (buffer for table in tables for buffer in table.values())
     return list({id(buffer): buffer for buffer in buffers if buffer is not None}.values())
 
 
@@ -141,4 +143,5 @@ def _before_loading(module: nn.Module, *_: Any) -> None:
 
 def _after_loading(module: nn.Module, *_: Any) -> None:
     for parameter in managed_parameters_of(module).values():
-        parameter.adopt()
+        if parameter.is_replaced() or torch.__future__.get_swap_module_params_on_conversion():
+            parameter.adopt()

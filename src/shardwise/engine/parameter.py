@@ -60,6 +60,9 @@ class ManagedParameter:
         self.tables.append((_torch.parameter_table(module), attribute))
         _torch.parameter_table(module)[attribute] = self.sharded
 
+    def is_replaced(self) -> bool:
+        return any(table.get(attribute) is not self.sharded for table, attribute in self.tables)
+
     def adopt(self) -> None:
         """Follow whatever replaced the parameter or its memory, such as `to_empty` or loading with `assign=True`."""
         registered = (table.get(attribute) for table, attribute in self.tables)

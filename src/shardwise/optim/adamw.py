@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.optim.adam import adam
+from torch.optim.optimizer import ParamsT
 
 from shardwise import _torch
 from shardwise.offload import Row, any_leases, check_optimizer_fits, local_or_norm, placed_beside, update_stages
@@ -43,10 +44,21 @@ class AdamW(torch.optim.AdamW):
 
     is_fused_by_default = True
 
-    def __init__(self, *args: Any, max_skipped_steps: int | None = MAX_SKIPPED_STEPS, **kwargs: Any) -> None:
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: float | Tensor = 1e-3,
+        betas: tuple[float | Tensor, float | Tensor] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        max_skipped_steps: int | None = MAX_SKIPPED_STEPS,
+        **options: Any,
+    ) -> None:
         if max_skipped_steps is not None and (type(max_skipped_steps) is not int or max_skipped_steps < 0):
             raise ValueError(f"max_skipped_steps must be a count or None, but is {max_skipped_steps!r}.")
-        super().__init__(*args, **kwargs)
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, **options)
         self.skipper = None if max_skipped_steps is None else Skipper(max_skipped_steps)
         check_optimizer_fits(self)
 

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardwise.checkpoint.names import parameter_names
-from shardwise.checkpoint.optimizer_state import loadable, names_in, read_optimizer, rekeyed
+from shardwise.checkpoint.optimizer_state import load_into, loadable, names_in, read_optimizer, rekeyed
 from shardwise.checkpoint.values import exported, from_first_rank, placed_like
 from shardwise.engine.unit import WRAPPED_ATTRIBUTE, Unit
 from shardwise.wrapper.options import OptimStateKeyType, StateDictSettings, StateDictType, ours, state_dict_settings
@@ -114,7 +114,7 @@ class WrapperState(nn.Module):
             raise ValueError("is_named_optimizer is not supported. Use an ordinary optimizer.")
         ready = _loadable(model, optim, optim_state_dict, getattr(config, "rank0_only", False))
         if load_directly:
-            optim.load_state_dict(ready)
+            load_into(optim, ready)
         return ready
 
     @staticmethod
