@@ -118,6 +118,20 @@ def test_clipping_counts_each_weight_once(rank, norm_type):
         assert_same_gradients(model, plain)
 
 
+@pytest.mark.parametrize("others", [1.0, None])
+@on_ranks(4, modes=ONE_MODE)
+def test_clipping_scales_all_shards_alike_when_ignored_gradients_differ(rank, others):
+    model, plain = pair(Net)
+    shard(model, mesh=mesh_of(replicate=2, shard=2))
+    backward_both(model, plain)
+    own, largest = (nn.Parameter(torch.zeros(1, device=DEVICE)) for _ in range(2))
+    largest.grad = torch.full_like(largest, 5.0)
+    own.grad = largest.grad.clone() if rank == 3 else others and torch.full_like(own, others)
+    norm = shardwise.clip_grad_norm_([*model.parameters(), own], 0.05)
+    assert_close(norm, nn.utils.clip_grad_norm_([*plain.parameters(), largest], 0.05))
+    assert_same_gradients(model, plain)
+
+
 @on_ranks(2, modes=ONE_MODE)
 def test_clipping_sees_a_nan_on_any_rank(rank):
     model, plain = sharded_pair()

@@ -1,5 +1,6 @@
 """Clipping by the norm of the whole gradient."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable
 from itertools import chain, repeat
@@ -40,6 +41,9 @@ def clip_grad_norm_(
         return torch.tensor(0.0)
     runs = {layout: joined(gradients) for layout, gradients in layouts.items()}
     total = _combined([_norm(each, mesh, dims, norm_type) for (mesh, dims), each in runs.items()], norm_type)
+    if _trains_plain(parameters):  # their gradients may differ between ranks, but all shards need the same factor
+        for mesh in dict.fromkeys(mesh for mesh, _ in layouts if mesh is not None):
+            total = _over_ranks(total, mesh, range(mesh.ndim), math.inf)
     if error_if_nonfinite and not total.isfinite():
         raise RuntimeError(f"The gradients' norm is non-finite ({total.item()}), so they cannot be clipped.")
     factor = (max_norm / (total + 1e-6)).clamp(max=1.0)
@@ -52,6 +56,12 @@ def clip_grad_norm_(
     for (device, _), gradients in by_type(chain.from_iterable(layouts.values())).items():
         _torch.foreach_mul_(gradients, factor.to(device))
     return total
+
+
+def _trains_plain(parameters: list[Tensor]) -> bool:
+    if all(map(isinstance, parameters, repeat(DTensor))):
+        return False
+    return any(each.requires_grad for each in parameters if not isinstance(each, DTensor))
 
 
 def _local_gradients_by_layout(parameters: list[Tensor], stand_ins: bool) -> dict[tuple, list[Tensor]]:
@@ -85,7 +95,10 @@ def _norm(gradients: list[Tensor], mesh: Any, dims: tuple[int, ...], order: floa
         filled = [gradient for gradient in alike if gradient.numel()] or [alike[0].new_zeros(1)]
         precise = torch.promote_types(dtype, torch.float32)
         parts.append(torch.linalg.vector_norm(torch.stack(_torch.foreach_norm(filled, order, dtype=precise)), order))
-    norm = _combined(parts, order)
+    return _over_ranks(_combined(parts, order), mesh, dims, order)
+
+
+def _over_ranks(norm: Tensor, mesh: Any, dims: Iterable[int], order: float) -> Tensor:
     for group in (mesh.get_group(dim) for dim in dims if mesh.size(dim) > 1):
         # Gathering each rank's norm, unlike a sum of powers or a maximum, neither overflows nor drops a NaN.
         if is_small(device := device_of(mesh), norm.nbytes):
