@@ -34,6 +34,11 @@ no_torch_function: Any = torch._C._disabled_torch_function_impl
 without_dispatch_modes = _disable_current_modes
 
 
+def cpu_products_keep_float32() -> bool:
+    """False after `set_float32_matmul_precision("medium")`, for example, which lets them round to 16 bits."""
+    return torch._C._get_fp32_precision_getter("mkldnn", "matmul") in ("none", "ieee")
+
+
 def call_plainly(function: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """Without any subclass's `__torch_function__`."""
     with torch._C.DisableTorchFunctionSubclass():

@@ -95,10 +95,15 @@ def set_state_dict(
 
 def _prepare_optimizers(
     model: nn.Module, optimizers: Optimizers, state: Mapping[str, Any], options: StateDictOptions
-) -> Callable[[], object]:
+) -> Callable[[], None]:
     state, fetch = _received(state, options)
     pairs = [(each, loadable(model, each, state, options.strict, fetch)) for each in _listed(optimizers)]
-    return lambda: [load_into(optimizer, ready) for optimizer, ready in pairs]
+
+    def load() -> None:
+        for optimizer, ready in pairs:
+            load_into(optimizer, ready)
+
+    return load
 
 
 def _listed(optimizers: Optimizers) -> list[Optimizer]:

@@ -98,7 +98,7 @@ class SharedMemoryTransport:
 def _scaled_sum(terms: Tensor, scale: float, packing: Packing) -> Tensor:
     """Of the columns. A matrix product takes one pass, but in low precision it is slow and rounds the scale."""
     total = packing.new_row(terms.device)
-    if terms.itemsize > 2 and torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee"):
+    if terms.itemsize > 2 and _torch.cpu_products_keep_float32():
         return torch.mv(terms, _weights(terms.size(1), scale, terms.dtype), out=total).to(packing.result_dtype)
     first, second, *others = terms.unbind(1)
     torch.add(first, second, out=total)
