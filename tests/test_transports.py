@@ -12,7 +12,7 @@ from ranks import DEVICE, ONE_MODE, cpu_only, mesh_of, needs_gpu, on_ranks, run_
 from torch.testing import assert_close
 
 from shardwise import ShardwiseError
-from shardwise.channel import MAX_OUTSTANDING, MESSAGE_BYTES, open_channel
+from shardwise.channel import MAX_OUTSTANDING, MESSAGE_BYTES, open_channel, segment
 from shardwise.engine.traffic import Traffic
 from shardwise.engine.unit import unit_of
 from shardwise.layout import Layout
@@ -101,8 +101,9 @@ def test_shared_memory_is_the_default_if_it_can_be_had(available):
     def task():
         # A threshold of its own keeps this from reusing, or spoiling, another test's transport.
         environment = {"SHARDWISE_TRANSPORT": "", "SHARDWISE_PACK_BELOW_BYTES": str(7 + available)}
-        with mock.patch.dict(os.environ, environment), mock.patch("os.memfd_create", wraps=os.memfd_create) as create:
-            create.side_effect = None if available else OSError("not allowed")
+        name = "shardwise" if available else "too long for the kernel" * 20
+        with mock.patch.dict(os.environ, environment), mock.patch.object(segment, "secrets") as secrets:
+            secrets.token_hex.return_value = name
             model, plain = sharded_pair()
             train_both(model, plain)
         return unit_of(model).buckets[0].weights.needs_peers

@@ -1,5 +1,6 @@
 """Memory that the ranks of one host share."""
 
+import ctypes
 import os
 import secrets
 from collections.abc import Callable
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 
 Share = Callable[[Any], list[Any]]  # takes this rank's JSON value and returns every rank's
+_MFD_CLOEXEC = 1
 
 
 class NoSharedMemory(Exception):
@@ -25,7 +27,7 @@ def create_segment(nbytes: int, share: Share, is_first: bool) -> torch.UntypedSt
         if is_first:
             try:
                 name = f"shardwise-{secrets.token_hex(8)}"
-                descriptor = os.memfd_create(name)
+                descriptor = _create_memory_file(name)
                 os.fchmod(descriptor, 0o600)
                 os.ftruncate(descriptor, nbytes)
                 offer = [f"/proc/{os.getpid()}/fd/{descriptor}", name]
@@ -46,6 +48,14 @@ def create_segment(nbytes: int, share: Share, is_first: bool) -> torch.UntypedSt
 
 def tensor_over(storage: torch.UntypedStorage, dtype: torch.dtype) -> torch.Tensor:
     return torch.empty(0, dtype=dtype, device="cpu").set_(storage)
+
+
+def _create_memory_file(name: str) -> int:
+    """Through libc, because portable builds of Python leave out `os.memfd_create`."""
+    descriptor = ctypes.CDLL(None, use_errno=True).memfd_create(name.encode(), _MFD_CLOEXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def _map(path: str, name: str, nbytes: int) -> torch.UntypedStorage:
