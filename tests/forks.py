@@ -31,7 +31,7 @@ from unittest import mock
 TORCH = ["torch", "torch._dynamo", "torch.distributed.fsdp", "torch.distributed.run", "torch.distributed.tensor"]
 OTHERS = ["pytest", "transformers.modeling_utils", "transformers.models.auto.modeling_auto", "peft"]
 _SET_CHILD_SUBREAPER, _MESSAGE_BYTES, _MOST_FILES = 36, 1 << 20, 16
-_FORK_EXEC = "subprocess._fork_exec" if sys.version_info >= (3, 11) else "_posixsubprocess.fork_exec"
+_FORK_EXEC = "subprocess._fork_exec"
 
 _servers = []
 _turns = itertools.count()

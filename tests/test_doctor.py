@@ -43,7 +43,7 @@ def test_a_wrong_or_missing_package_gets_its_command():
     real = metadata.version
     with mock.patch.object(metadata, "version", version):
         found = troubles(check_versions())
-    assert (found["torch"].level, found["torch"].fix) == (Level.PROBLEM, "pip install 'torch>=2.11,<2.15'")
+    assert (found["torch"].level, found["torch"].fix) == (Level.PROBLEM, "pip install 'torch>=2.11,<2.17'")
     assert found["transformers"].level is found["peft"].level is Level.NOTE
 
 

@@ -101,9 +101,8 @@ def test_shared_memory_is_the_default_if_it_can_be_had(available):
     def task():
         # A threshold of its own keeps this from reusing, or spoiling, another test's transport.
         environment = {"SHARDWISE_TRANSPORT": "", "SHARDWISE_PACK_BELOW_BYTES": str(7 + available)}
-        name = "shardwise" if available else "too long for the kernel" * 20
         with mock.patch.dict(os.environ, environment), mock.patch.object(segment, "secrets") as secrets:
-            secrets.token_hex.return_value = name
+            secrets.token_hex.return_value = "0" * (16 if available else 300)  # the kernel refuses so long a name
             model, plain = sharded_pair()
             train_both(model, plain)
         return unit_of(model).buckets[0].weights.needs_peers

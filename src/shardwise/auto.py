@@ -1,6 +1,6 @@
 """`auto_shard`: one call that splits and shards a whole model."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -13,10 +13,8 @@ from shardwise.mesh import DataMesh, default_mesh, grid_mesh
 from shardwise.tensor_parallel import parallelize_module
 from shardwise.tensor_parallel.plans import choose_plan
 
-Module = TypeVar("Module", bound=nn.Module)
 
-
-def auto_shard(model: Module, *, tensor_parallel: int = 1, **options: Any) -> Module:
+def auto_shard[Module: nn.Module](model: Module, *, tensor_parallel: int = 1, **options: Any) -> Module:
     """Apply `fully_shard`, with `options`, to the model's repeated blocks and then to the model itself.
 
     A Hugging Face model names its blocks' classes. In any other model, blocks are the entries of its

@@ -6,7 +6,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import Any, TypeVar
+from typing import Any
 
 import torch.distributed as dist
 
@@ -15,7 +15,6 @@ from shardwise.channel.base import SoloChannel
 from shardwise.errors import CheckpointError
 from shardwise.mesh import job_table
 
-Result = TypeVar("Result")
 _alone = threading.local()
 
 
@@ -40,7 +39,7 @@ class Party:
         self.pinned_bytes = 0  # that earlier background saves have left in PyTorch's cache
         atexit.register(self._report_at_exit)
 
-    def attempt(self, work: Callable[[], Result]) -> Result:
+    def attempt[Result](self, work: Callable[[], Result]) -> Result:
         """This rank's result, once every rank has one."""
         problem, cause = None, None
         try:

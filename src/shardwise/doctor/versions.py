@@ -22,7 +22,7 @@ class Need(NamedTuple):
 
 
 NEEDS = (
-    Need("torch", "2.11", "2.15"),
+    Need("torch", "2.11", "2.17"),
     Need("transformers", "5.17", "6", "finetune and Hugging Face models"),
     Need("peft", "0.22", None, "LoRA"),
     Need("pyarrow", "15", None, "Parquet files"),

@@ -3,7 +3,7 @@
 import contextlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any
 
 import torch.distributed as dist
 from torch import nn
@@ -13,7 +13,6 @@ from shardwise.containers import find_tensors, map_tensors
 from shardwise.errors import ShardwiseError, name_ranks
 from shardwise.mesh import default_mesh, device_of, job_table
 
-Batch = TypeVar("Batch")
 _NONE_YET: Any = object()
 
 
@@ -30,7 +29,7 @@ def job_turn() -> Turn:
     return job_table().setdefault("turn", Turn())
 
 
-class join(Generic[Batch]):
+class join[Batch]:
     """Loop until the last rank has run out of batches: `with join(loader) as batches: for batch in batches: ...`
 
     A rank that has run out still owns shards, which must be clipped, scheduled and stepped with the others'. So it

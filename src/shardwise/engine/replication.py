@@ -1,7 +1,7 @@
 """`replicate`: plain data parallelism, as a unit that is placed `Replicate()`."""
 
 from collections.abc import Iterable
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,8 +16,6 @@ from shardwise.engine.unit import Options, Unit
 from shardwise.mesh import DataMesh, default_mesh, device_of, job_device_type
 from shardwise.policies import MixedPrecisionPolicy
 
-Module = TypeVar("Module", bound=nn.Module)
-
 # DDP arguments whose effect is always on here, or that only tune DDP's own buffers.
 NO_EFFECT = {
     "batched_grad_copy",
@@ -29,7 +27,7 @@ NO_EFFECT = {
 }
 
 
-def replicate(
+def replicate[Module: nn.Module](
     module: Module,
     ignored_modules: Iterable[nn.Module] | None = None,
     *,

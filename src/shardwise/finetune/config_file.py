@@ -4,18 +4,13 @@ import dataclasses
 import difflib
 import json
 import os
-import sys
+import tomllib
 from pathlib import Path
 from typing import Any
 
 from shardwise.errors import InputError
 from shardwise.finetune.data.files import read_pieces
 from shardwise.finetune.request import NO_TEMPLATE, Request
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 LARGEST_FILE = 1 << 20
 _KEYS = [field.name.replace("_", "-") for field in dataclasses.fields(Request)]

@@ -14,11 +14,10 @@ from shardwise.mesh import default_device_type, start_process_group, started_by_
 
 __all__ = ["RankPool", "check_ranks", "default_ranks", "launch"]
 
-Result = TypeVar("Result")
 MAX_LOCAL_RANKS = 256
 
 
-def launch(fn: Callable[..., Result], ranks: int | None = None, *, device: str | None = None) -> list[Result]:
+def launch[Result](fn: Callable[..., Result], ranks: int | None = None, *, device: str | None = None) -> list[Result]:
     """Run `fn` on `ranks` new processes that form a process group, and return their results in rank order.
 
     `fn` takes no argument, or the rank; bind others with `functools.partial`. It may be a lambda or come from a
@@ -68,7 +67,7 @@ def _takes_rank(fn: Callable[..., object]) -> bool:
     return False
 
 
-def _run_in_this_rank(task: Callable[[], Result], ranks: int | None, device: str) -> list[Result]:
+def _run_in_this_rank[Result](task: Callable[[], Result], ranks: int | None, device: str) -> list[Result]:
     starts_group = not dist.is_initialized()
     if starts_group:
         start_process_group(device)

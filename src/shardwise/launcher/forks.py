@@ -39,7 +39,7 @@ def _become_rank(descriptor: int, parents: Sequence[Connection], environment: Ma
     os.environ.update(environment)
     if (threads := environment["OMP_NUM_THREADS"]).isdecimal():
         torch.set_num_threads(int(threads))
-    # The parent's exit handlers are not ours, and before Python 3.12 a fork runs none.
+    # The parent's exit handlers are not ours, and in early releases of Python 3.12 a fork runs none.
     atexit._clear()
     serve(descriptor)
     atexit._run_exitfuncs()

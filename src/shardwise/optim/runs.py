@@ -4,15 +4,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import compress, groupby, repeat
 from operator import attrgetter, countOf, is_not
-from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from shardwise import _torch
 from shardwise.transport.packing import filled_bytes
-
-Key = TypeVar("Key")
 
 
 def with_gradients(parameters: Sequence[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
@@ -22,7 +19,7 @@ def with_gradients(parameters: Sequence[Tensor]) -> tuple[list[Tensor], list[Ten
     return list(compress(parameters, are_there)), list(compress(gradients, are_there))
 
 
-def stretches(keys: Iterable[Key]) -> Iterator[tuple[Key, slice]]:
+def stretches[Key](keys: Iterable[Key]) -> Iterator[tuple[Key, slice]]:
     """Where equal keys follow each other."""
     end = 0
     for key, equals in groupby(keys):

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from fnmatch import fnmatchcase
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
@@ -25,8 +25,6 @@ from shardwise.tensor_parallel.layers import ColumnForward, SplitForward, matrix
 from shardwise.tensor_parallel.styles import ColwiseParallel, MatrixStyle, RowwiseParallel, SequenceParallel
 from shardwise.tensor_parallel.weights import successor_of
 
-Module = TypeVar("Module", bound=nn.Module)
-
 _BUILT_IN_STYLES = (
     MatrixStyle,
     SequenceParallel,
@@ -42,7 +40,7 @@ class Match(NamedTuple):
     parent: nn.Module | None
 
 
-def parallelize_module(
+def parallelize_module[Module: nn.Module](
     module: Module,
     device_mesh: DeviceMesh | None = None,
     parallelize_plan: Any = None,

@@ -1,7 +1,7 @@
 """`input_reshard`: keeping only this rank's part of the whole activations that backward needs."""
 
 import weakref
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -13,10 +13,10 @@ from shardwise.errors import ShardwiseError
 from shardwise.layout import chunk_ranges
 from shardwise.tensor_parallel.group import TensorGroup, group_for
 
-Module = TypeVar("Module", bound=nn.Module)
 
-
-def input_reshard(module: Module, tp_device_mesh: DeviceMesh, input_reshard_dim: int | None = None) -> Module:
+def input_reshard[Module: nn.Module](
+    module: Module, tp_device_mesh: DeviceMesh, input_reshard_dim: int | None = None
+) -> Module:
     """Have each rank save a part of the module's whole activations, and gather them again in backward.
 
     It covers the tensors that are known to be equal on all ranks: the module's own inputs, the inputs of

@@ -1,18 +1,16 @@
 """Where a collective, and the copies before and after it, run."""
 
 from collections.abc import Callable
-from typing import TypeVar
 
 import torch
 
-Result = TypeVar("Result")
-Start = Callable[[], Callable[[], Result]]  # begins the work, and returns what finishes it
+type Start[Result] = Callable[[], Callable[[], Result]]  # begins the work, and returns what finishes it
 
 
 class Lane:
     """The collective runs in the backend's own thread or stream, and the copies in the caller's."""
 
-    def run(self, start: Start[Result]) -> Callable[[], Result]:
+    def run[Result](self, start: Start[Result]) -> Callable[[], Result]:
         """Returns what to call, once, when the result is needed."""
         return start()
 
@@ -36,7 +34,7 @@ class SideStream(Lane):
     def __init__(self, device: torch.device) -> None:
         self._stream, self._index = torch.Stream(device, priority=-1), device.index
 
-    def run(self, start: Start[Result]) -> Callable[[], Result]:
+    def run[Result](self, start: Start[Result]) -> Callable[[], Result]:
         caller = torch.accelerator.current_stream(self._index)
         self._stream.wait_stream(caller)
         torch.accelerator.set_stream(self._stream)

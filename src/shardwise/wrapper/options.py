@@ -3,14 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from enum import Enum, auto
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import nn
 
 from shardwise import _torch
-
-Option = TypeVar("Option")
 
 
 class ShardingStrategy(Enum):
@@ -135,7 +133,7 @@ _CONFIGS_BY_TYPE = {
 }
 
 
-def ours(kind: type[Option], value: Any, argument: str) -> Option:
+def ours[Option](kind: type[Option], value: Any, argument: str) -> Option:
     """`value`, which may be PyTorch's object of the same name, as a `kind`. None gives the default."""
     own: Any = kind
     if value is None:
