@@ -4,7 +4,6 @@ import atexit
 import inspect
 import os
 from collections.abc import Callable
-from typing import TypeVar
 
 import torch
 import torch.distributed as dist
