@@ -1,15 +1,18 @@
 """Finding and replacing the tensors in a module's inputs and outputs, whatever holds them."""
 
+import builtins
 import copy
 import dataclasses
+import operator
 from collections import deque
 from collections.abc import Callable, Mapping, MutableMapping
-from types import FunctionType, ModuleType
+from types import FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
 from torch import Tensor, nn
 
 _OPAQUE = (str, bytes, int, float, type(None), type, nn.Module, ModuleType, FunctionType)
+FROZEN_MAPPINGS: tuple[Any, ...] = (MappingProxyType, getattr(builtins, "frozendict", MappingProxyType))  # from 3.15
 
 Assign = Callable[[Any, Any, Any], None]
 Edit = tuple[Any, Assign, Any, Any]  # a container, how to set an entry, and an entry's old and new values
@@ -56,6 +59,10 @@ def map_tensors(change: Callable[[Tensor], Tensor], value: Any, edits: list[Edit
         return getattr(value, "_make", type(value))(items)
     if isinstance(value, MutableMapping):
         return _map_entries(change, value, value, type(value).__setitem__, edits)
+    if isinstance(value, FROZEN_MAPPINGS):
+        entries = map_tensors(change, tuple(value.values()), edits)
+        is_same = all(map(operator.is_, entries, value.values()))
+        return value if is_same else type(value)(dict(zip(value, entries, strict=True)))
     if dataclasses.is_dataclass(value):
         return _map_entries(change, value, _fields(value), object.__setattr__, edits)
     return value

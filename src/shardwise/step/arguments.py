@@ -7,9 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.containers import map_tensors
+from shardwise.containers import FROZEN_MAPPINGS, map_tensors
 
 _VALUES = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device)
+_MAPPINGS: Any = (MutableMapping, *FROZEN_MAPPINGS)
 
 
 class Arguments:
@@ -38,7 +39,7 @@ class Arguments:
             return kind, value
         if isinstance(value, list | tuple):
             return kind, *(self._describe(item, name) for item in value)
-        if isinstance(value, MutableMapping):
+        if isinstance(value, _MAPPINGS):
             return kind, *((key, self._describe(item, name)) for key, item in value.items())
         if dataclasses.is_dataclass(kind):
             return kind, *(self._describe(getattr(value, field.name, None), name) for field in dataclasses.fields(kind))

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Mapping
 from contextvars import ContextVar
 from enum import Enum
 from functools import cache, partial
-from types import BuiltinFunctionType, FunctionType, MappingProxyType, MethodType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -19,6 +19,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardwise import _compiler, _torch
+from shardwise.containers import FROZEN_MAPPINGS
 from shardwise.engine.unit import Unit
 from shardwise.step.adoption import present_form
 from shardwise.step.guards import Guards, Path
@@ -27,6 +28,7 @@ from shardwise.step.tracing import PURE_MODULES, Trace, computes_names, contents
 MOST_OBJECTS = 500_000
 _ABSENT = object()
 _UNCHANGING = (type(None), int, float, complex, str, bytes, range, slice, Enum, np.generic, np.ufunc, np.dtype)
+_MAPPINGS = (dict, *FROZEN_MAPPINGS)
 _CACHED_FUNCTION = type(cache(int))
 _UNWATCHABLE = (
     ctypes._SimpleCData,
@@ -140,8 +142,8 @@ class Reach:
         if id(value) in self._scheduled:
             for key in value.keys() - {"lr"}:
                 self._follow(partial(value.get, key), (*path, key))
-        elif issubclass(kind, dict | MappingProxyType):
-            base: Any = MappingProxyType if kind is MappingProxyType else dict  # a subclass's methods may do anything
+        elif issubclass(kind, _MAPPINGS):
+            base: Any = next(filter(partial(issubclass, kind), _MAPPINGS))  # a subclass's methods may do anything
             keys, items = list(base.keys(value)), list(base.values(value))
             self.guards.watch_items(
                 base.values(value), path, [*map(str, keys)] if set(map(type, keys)) == {str} else None

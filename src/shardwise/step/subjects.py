@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import FunctionType, ModuleType
 from typing import Any
 
@@ -11,12 +11,14 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardwise import _torch
+from shardwise.containers import FROZEN_MAPPINGS
 from shardwise.engine.unit import unit_of
 from shardwise.step.tracing import Place, contents_of, is_trusted
 from shardwise.tensor_parallel.layers import SplitForward
 
 DEEPEST, LONGEST_COLLECTION, MOST_HELPERS = 3, 32, 32
 _PLAIN = (Tensor, str, bytes, int, float, type(None), type, ModuleType, FunctionType)
+_COLLECTIONS: Any = (list, tuple, dict, *FROZEN_MAPPINGS)
 
 
 class Finder:
@@ -58,9 +60,9 @@ class Finder:
                 continue
             if isinstance(value, Optimizer) or (isinstance(value, nn.Module) and any(True for _ in value.parameters())):
                 yield value
-            if depth and isinstance(value, list | tuple | dict):
+            if depth and isinstance(value, _COLLECTIONS):
                 if len(value) <= LONGEST_COLLECTION:
-                    yield from self._search(value.values() if isinstance(value, dict) else value, depth - 1)
+                    yield from self._search(value.values() if isinstance(value, Mapping) else value, depth - 1)
             elif depth and (attributes := getattr(value, "__dict__", None)):
                 yield from self._search([attributes[name] for name in self._names if name in attributes], depth - 1)
 
