@@ -117,14 +117,30 @@ def test_mixed_precision(rank, library, reduce_dtype):
     net_loss(model, 0, rank).backward()
     losses = [plain(random(3, 8, seed=other).bfloat16()).float().square().mean() for other in range(size)]
     terms = zip(*(torch.autograd.grad(loss, list(plain.parameters())) for loss in losses), strict=True)
+    summed_in = reduce_dtype or (torch.float32 if torch.__version__ >= "2.15" else torch.bfloat16)
     for parameter, gradients in zip(model.parameters(), terms, strict=True):
         assert parameter.dtype == parameter.grad.dtype == torch.float32
-        assert_close(whole(parameter.grad), (sum(g.to(reduce_dtype or g.dtype) for g in gradients) / size).float())
+        assert_close(whole(parameter.grad), (sum(g.to(summed_in) for g in gradients) / size).float())
+
+
+@pytest.mark.skipif(torch.__version__ < "2.16", reason="older releases lack these options")
+@on_ranks(2, modes=ONE_MODE)
+def test_newer_options_of_pytorch_are_refused_and_not_ignored(rank):
+    policy = fsdp.MixedPrecisionPolicy(torch.bfloat16, param_dtype_override_fn=lambda parameter: parameter.dtype)
+    for distribute in (fully_shard, shardwise.replicate):
+        with pytest.raises(NotImplementedError, match="param_dtype_override_fn"):
+            distribute(nn.Linear(2, 2), mp_policy=policy)
+    (narrow := nn.Linear(2, 2).bfloat16()).weight.grad_dtype = torch.float32
+    with pytest.raises(ValueError, match=r"'weight'.*grad_dtype"):
+        fully_shard(narrow)
+    with pytest.raises(NotImplementedError, match="set_manual_backward_finalization"):
+        fully_shard(nn.Linear(2, 2)).set_manual_backward_finalization(True)
 
 
 @on_ranks(2)
 def test_a_float16_mean_does_not_overflow(rank):
-    model = fully_shard(nn.Linear(2, 2, bias=False), mp_policy=shardwise.MixedPrecisionPolicy(torch.float16))
+    policy = shardwise.MixedPrecisionPolicy(torch.float16, torch.float16)
+    model = fully_shard(nn.Linear(2, 2, bias=False), mp_policy=policy)
     model(torch.full((1, 2), 40000.0)).sum().backward()
     assert (model.weight.grad.to_local() == 40000).all()
 

@@ -37,7 +37,7 @@ def test_a_mean_is_not_rounded_to_the_type_that_is_summed_or_multiplied(rank, dt
 
 @on_ranks(2)
 def test_a_float16_mean_is_finite_where_the_sum_would_not_be(rank):
-    model = fully_shard(nn.Linear(4, 4, bias=False), mp_policy=MixedPrecisionPolicy(torch.float16))
+    model = fully_shard(nn.Linear(4, 4, bias=False), mp_policy=MixedPrecisionPolicy(torch.float16, torch.float16))
     model(torch.full((1, 4), 2.0**15 + 2.0**14 * rank, device=DEVICE)).sum().backward()
     assert (model.weight.grad.full_tensor() == 2.0**15 + 2.0**13).all()
 

@@ -1,4 +1,4 @@
-"""The private or version-dependent PyTorch names that shardwise uses (torch 2.11 to 2.14), but for `_compiler`'s."""
+"""The private or version-dependent PyTorch names that shardwise uses (torch 2.11 to 2.16), but for `_compiler`'s."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -16,6 +16,9 @@ from torch.distributed.tensor import DTensor, Placement
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.placement_types import _StridedShard
 from torch.utils._python_dispatch import _disable_current_modes
+
+# FSDP2 then reads a parameter's `grad_dtype`, and so by default reduces in the shards' type and not in `param_dtype`.
+FSDP_FOLLOWS_GRAD_DTYPE = torch.__version__ >= "2.15"
 
 # Tensors
 

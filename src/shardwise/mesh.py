@@ -33,6 +33,11 @@ def default_device_type() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
+def end_process_group() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()
+
+
 def start_process_group(device_type: str, **rendezvous: Any) -> None:
     """Join the job that the environment describes, or else make a job of this process alone."""
     if not rendezvous and not started_by_torchrun():

@@ -1,6 +1,7 @@
 """The option objects that `fully_shard` takes. PyTorch's classes of the same names are accepted too."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from typing import Any
 
 import torch
 
@@ -14,11 +15,22 @@ class MixedPrecisionPolicy:
     param_dtype: torch.dtype | None = None
     """The type of gathered parameters, and so of forward and backward. None keeps each parameter's own."""
     reduce_dtype: torch.dtype | None = None
-    """The type in which gradients are summed over ranks and unsynchronized steps. None follows `param_dtype`."""
+    """The type in which gradients are summed over ranks and unsynchronized steps. As in PyTorch, None is the shards'
+    type from torch 2.15 on, and `param_dtype` before."""
     output_dtype: torch.dtype | None = None
     """If set, floating-point outputs are cast to it."""
     cast_forward_inputs: bool = True
     """Whether floating-point inputs are cast to `param_dtype`."""
+
+
+def own_precision(policy: Any) -> MixedPrecisionPolicy:
+    """From our policy or PyTorch's."""
+    if getattr(policy, "param_dtype_override_fn", None) is not None:
+        raise NotImplementedError(
+            "param_dtype_override_fn is not supported. Shard the modules that need another type first, with a policy "
+            "of their own."
+        )
+    return MixedPrecisionPolicy(*(getattr(policy, field.name) for field in fields(MixedPrecisionPolicy)))
 
 
 @dataclass(frozen=True)

@@ -39,9 +39,10 @@ class GradientStore:
     ) -> None:
         self._parameters, self._transport, self._replicas = parameters, transport, replicas
         self._unit, self._compute_dtype = parameters[0].unit, compute_dtype
-        wanted = self._unit.precision.reduce_dtype
-        self._dtype = wanted if wanted and compute_dtype.is_floating_point else compute_dtype
         self._stored_dtype = parameters[0].sharded.dtype
+        default = self._stored_dtype if _torch.FSDP_FOLLOWS_GRAD_DTYPE else compute_dtype
+        wanted = self._unit.precision.reduce_dtype or default
+        self._dtype = wanted if compute_dtype.is_floating_point else compute_dtype
         self._rank_count = parameters[0].mesh.mesh.size()
         self._plan = lru_cache(maxsize=2)(self._make_plan)  # few, since a plan may keep a buffer
         self.unreduced: dict[int, Tensor] = {}  # by parameter index: whole gradients of this rank alone

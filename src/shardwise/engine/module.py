@@ -2,8 +2,8 @@
 
 import functools
 from collections.abc import Callable, Iterable, Iterator
-from types import MethodType
-from typing import Any
+from types import FunctionType, MethodType
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -194,6 +194,9 @@ class FSDPModule(TorchMarker):
     def set_symm_mem_for_comm(self, backend: str = "NCCL") -> None:
         """Does nothing."""
 
+    def set_unshard_in_current_stream(self, unshard_in_current_stream: bool, *, recurse: bool = True) -> None:
+        """Does nothing."""
+
     def _set_unshard_async_op(self, async_op: bool) -> None:
         """Does nothing."""
 
@@ -202,6 +205,16 @@ class FSDPModule(TorchMarker):
             "This module is sharded by shardwise, but one of PyTorch's FSDP functions was called on it. "
             "Import that function from shardwise too."
         )
+
+
+def _refuse(name: str, *args: Any, **kwargs: Any) -> NoReturn:
+    raise NotImplementedError(f"{name} is not supported on a module that shardwise has sharded. Remove the call.")
+
+
+# A method that a newer PyTorch adds to the marker would otherwise run PyTorch's code.
+for _name in vars(TorchMarker).keys() - vars(FSDPModule).keys():
+    if isinstance(vars(TorchMarker)[_name], FunctionType):
+        setattr(FSDPModule, _name, staticmethod(functools.partial(_refuse, _name)))
 
 
 def register_fsdp_forward_method(module: nn.Module, method_name: str) -> None:

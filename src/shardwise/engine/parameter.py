@@ -34,6 +34,8 @@ class ManagedParameter:
     """Cuts `original` along `dim`, which may already be a DTensor over other ranks, as under tensor parallelism."""
 
     def __init__(self, unit: "Unit", name: str, original: nn.Parameter, mesh: DataMesh, dim: int) -> None:
+        if _torch.FSDP_FOLLOWS_GRAD_DTYPE and original.grad_dtype not in (None, original.dtype):
+            raise ValueError("its grad_dtype is not supported; keep it in that type, and compute in an mp_policy's")
         self.unit, self.name = unit, name
         self.sites: list[Site] = []
         self.tables: list[tuple[dict[str, Any], str]] = []

@@ -14,7 +14,7 @@ from shardwise.engine.claiming import buffers_of, claim
 from shardwise.engine.module import become_unit, check_can_become_unit
 from shardwise.engine.unit import Options, Unit
 from shardwise.mesh import DataMesh, default_mesh, device_of, job_device_type
-from shardwise.policies import MixedPrecisionPolicy
+from shardwise.policies import MixedPrecisionPolicy, own_precision
 
 # DDP arguments whose effect is always on here, or that only tune DDP's own buffers.
 NO_EFFECT = {
@@ -71,7 +71,7 @@ def replicate[Module: nn.Module](
         bucket_bytes=max(int((bucket_cap_mb or 25) * 2**20), 1),
         broadcasts_buffers=syncs_buffers if forward_sync_buffers is None else forward_sync_buffers,
     )
-    unit, ignored = Unit([module], mesh, options, mp_policy), list(ignored_modules or ())
+    unit, ignored = Unit([module], mesh, options, own_precision(mp_policy)), list(ignored_modules or ())
     claim(unit, lambda _: (mesh, 0), [parameter for other in ignored for parameter in other.parameters()], ignored)
     become_unit(unit)
     if init_sync:

@@ -1,7 +1,6 @@
 """`fully_shard`: checks its arguments and makes a unit."""
 
 from collections.abc import Callable, Collection
-from dataclasses import fields
 from typing import Any
 
 from torch import nn
@@ -17,7 +16,13 @@ from shardwise.engine.unit import Options, Unit
 from shardwise.engine.view import ShardedState, state_of
 from shardwise.garbage import collections_paused
 from shardwise.mesh import DataMesh, default_mesh
-from shardwise.policies import CPUOffloadPolicy, DataParallelMeshDims, MixedPrecisionPolicy, OffloadPolicy
+from shardwise.policies import (
+    CPUOffloadPolicy,
+    DataParallelMeshDims,
+    MixedPrecisionPolicy,
+    OffloadPolicy,
+    own_precision,
+)
 
 
 def fully_shard(
@@ -70,7 +75,7 @@ def fully_shard(
         modules,
         data_mesh,
         Options(_checked_reshard_choice(reshard_after_forward, data_mesh.shard_count)),
-        MixedPrecisionPolicy(*(getattr(mp_policy, field.name) for field in fields(MixedPrecisionPolicy))),
+        own_precision(mp_policy),
         offload_policy,
     )
     shard_unit(unit, lambda parameter: _cut(parameter, data_mesh, shard_placement_fn), ignored_params or ())

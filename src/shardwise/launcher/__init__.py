@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from shardwise.launcher.pool import RankPool
-from shardwise.mesh import default_device_type, start_process_group, started_by_torchrun
+from shardwise.mesh import default_device_type, end_process_group, start_process_group, started_by_torchrun
 
 __all__ = ["RankPool", "check_ranks", "default_ranks", "launch"]
 
@@ -75,5 +75,5 @@ def _run_in_this_rank[Result](task: Callable[[], Result], ranks: int | None, dev
     results: list = [None] * dist.get_world_size()
     dist.all_gather_object(results, task())
     if starts_group:
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        atexit.register(end_process_group)
     return results

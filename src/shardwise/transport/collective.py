@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from typing import cast
 from weakref import WeakKeyDictionary
 
 import torch
@@ -92,7 +93,7 @@ class CollectiveTransport:
             ranks = dist.get_process_group_ranks(self.wire.group)[first : first + size]
             timeout, backend = _torch.group_timeout(self.wire.group, device), dist.get_backend(self.wire.group)
             group = dist.new_group(ranks, timeout, backend, use_local_synchronization=True)  # it inherits neither
-            self._nearby_wires[size] = type(self.wire)(group)
+            self._nearby_wires[size] = type(self.wire)(cast(dist.ProcessGroup, group))  # this rank is a member
         return self._nearby_wires[size]
 
 

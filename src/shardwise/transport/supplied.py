@@ -12,7 +12,8 @@ from shardwise.transport.base import Route, Supply, WeightsSpec
 def copy_in(targets: list[Tensor], sources: list[Tensor]) -> None:
     """A copy from the host that also casts would cast on the CPU, so it goes in two steps."""
     if not any_elsewhere(sources, targets[0]):
-        return _torch.foreach_copy_(targets, sources)
+        _torch.foreach_copy_(targets, sources)
+        return
     for target, source in zip(targets, sources, strict=True):
         is_direct = source.dtype == target.dtype and target.is_contiguous()
         target.copy_(source if is_direct else source.to(target.device, non_blocking=True), non_blocking=True)

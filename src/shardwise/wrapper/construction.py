@@ -97,7 +97,8 @@ def make_unit(module: nn.Module, recipe: Recipe) -> Unit:
         broadcast_if_alike([*parameters, *buffers], recipe.mesh.without_sharding())
     precision, offload = recipe.precision, CPUOffloadPolicy() if recipe.offload.offload_params else OffloadPolicy()
     casts = precision.cast_forward_inputs or precision.cast_root_forward_inputs
-    policy = MixedPrecisionPolicy(precision.param_dtype, precision.reduce_dtype, recipe.output_dtype, casts)
+    reduce_dtype = precision.reduce_dtype or precision.param_dtype
+    policy = MixedPrecisionPolicy(precision.param_dtype, reduce_dtype, recipe.output_dtype, casts)
     options = Options(reshard_after_forward=None if recipe.strategy in _FREES_AFTER_FORWARD else False)
     unit = Unit([module], recipe.mesh, options, policy, offload)
     shard_unit(unit, lambda _: (recipe.mesh, 0), recipe.ignored_parameters, recipe.ignored_modules)

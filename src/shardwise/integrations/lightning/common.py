@@ -16,7 +16,7 @@ from shardwise.checkpoint.party import current_party
 from shardwise.engine.module import has_forward
 from shardwise.integrations.lightning.library import fabric
 from shardwise.integrations.models import Sharding
-from shardwise.mesh import start_process_group, started_by_torchrun
+from shardwise.mesh import end_process_group, start_process_group, started_by_torchrun
 
 STEPS = ("training_step", "validation_step", "test_step", "predict_step")
 _PLUGINS_THAT_REPLACE_LAYERS = {"BitsandbytesPrecision", "TransformerEnginePrecision", "FSDPPrecision"}
@@ -84,7 +84,7 @@ class Common:
         fabric.utilities.seed.reset_seed()
         if not dist.is_initialized():
             start_process_group(device_type, **self._rendezvous())
-            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+            atexit.register(end_process_group)
         self._set_world_ranks()
         self.accelerator.setup_device(self.root_device)
 
