@@ -117,6 +117,15 @@ class Block(nn.Module):
         return x + self.down(self.up(x).tanh())
 
 
+class Scaled(Block):
+    def __init__(self):
+        super().__init__()
+        self.slope = nn.PReLU()
+
+    def forward(self, x):
+        return x + self.down(self.slope(self.up(x)))
+
+
 class Net(nn.Module):
     """`route` lists the blocks to run, and `call` says how. The head's 5 rows split unevenly."""
 

@@ -10,7 +10,21 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from models import LM, Block, Net, build, lm_loss, net_loss, on_device, pair, random, shard, split_blocks, tokens
+from models import (
+    LM,
+    Block,
+    Net,
+    Scaled,
+    build,
+    lm_loss,
+    net_loss,
+    on_device,
+    pair,
+    random,
+    shard,
+    split_blocks,
+    tokens,
+)
 from parity import ONE_REPLICA, assert_same_gradients, assert_same_weights, backward_both, train_both, whole
 from ranks import DEVICE, ONE_MODE, line, mesh_of, on_ranks
 from torch import nn
@@ -338,15 +352,6 @@ def test_bad_plans_are_refused_and_change_nothing(rank):
         parallelize_module(nn.Linear(8, 8), line(), RowwiseParallel())(random(1, 8))
     with pytest.raises(ValueError, match="before fully_shard"):
         parallelize_module(shard(model), line(), good)
-
-
-class Scaled(Block):
-    def __init__(self):
-        super().__init__()
-        self.slope = nn.PReLU()
-
-    def forward(self, x):
-        return x + self.down(self.slope(self.up(x)))
 
 
 @pytest.mark.parametrize("shards", [False, True])

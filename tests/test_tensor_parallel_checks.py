@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from models import Block, Net, build, on_device, random, shard, split_blocks
+from models import Block, Net, Scaled, build, on_device, random, shard, split_blocks
 from parity import ONE_REPLICA, sgd, train_both
 from ranks import DEVICE, ONE_MODE, line, mesh_of, on_ranks
 from torch import nn
@@ -80,15 +80,6 @@ def test_selective_checkpointing_does_not_see_the_checks(rank):
 
     model, plain = on_device(Net, Summing, 1)
     train_both(split_blocks(model, line()), plain, loss, steps=1, replica=ONE_REPLICA)
-
-
-class Scaled(Block):
-    def __init__(self):
-        super().__init__()
-        self.slope = nn.PReLU()
-
-    def forward(self, x):
-        return x + self.down(self.slope(self.up(x)))
 
 
 @pytest.mark.parametrize("sums_by_hand", [False, True])
